@@ -1,0 +1,3 @@
+from paceline.reply import Reply, ToolCall
+
+__all__ = ["Reply", "ToolCall"]

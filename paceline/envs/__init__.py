@@ -1,0 +1,1 @@
+"""Built-in environments, written against the public API alone."""

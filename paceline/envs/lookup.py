@@ -1,0 +1,44 @@
+"""The quick start's task: read one field out of a three-field record."""
+
+import random
+
+from paceline import Env, Episode, Task
+
+# No value is in both splits, so a good eval score cannot come from memorised answers.
+_VALUES = {
+    "train": {
+        "name": "Ben Anna Tom Maria Omar Lucy Ivan Sara Paul Nina Leo Emma Raj Kate Hugo Mia",
+        "job": "chef nurse pilot farmer lawyer baker judge driver singer doctor painter guard",
+        "city": "Oslo Paris Cairo Lima Tokyo Rome Delhi Boston Madrid Sydney Dublin Berlin",
+    },
+    "eval": {
+        "name": "Adam Julia Victor Helen Sam Clara Peter Alice Noah Grace",
+        "job": "teacher sailor dentist writer actor miner tailor banker",
+        "city": "Vienna London Athens Seoul Toronto Lisbon Moscow Chicago",
+    },
+}
+
+
+class Lookup(Env):
+    def __init__(self, train_tasks: int = 1024, eval_tasks: int = 64) -> None:
+        self._sizes = {"train": train_tasks, "eval": eval_tasks}
+
+    def tasks(self, split: str) -> list[Task]:
+        return [_task(split, index) for index in range(self._sizes[split])]
+
+    async def score(self, episode: Episode) -> float:
+        return float(episode.reply.content.strip() == episode.task.answer)
+
+
+def _task(split: str, index: int) -> Task:
+    task_id = f"{split}-{index}"
+    rng = random.Random(task_id)
+    fields = [(field, rng.choice(values.split())) for field, values in _VALUES[split].items()]
+    rng.shuffle(fields)
+    asked, answer = rng.choice(fields)
+    record = ", ".join(f"{field}: {value}" for field, value in fields)
+    prompt = [
+        {"role": "system", "content": "Answer in one word."},
+        {"role": "user", "content": f"{record}\nReply with only the {asked}."},
+    ]
+    return Task(id=task_id, prompt=prompt, answer=answer)

@@ -1,0 +1,60 @@
+"""Finds a model's folder on disk, downloading it from the Hugging Face hub if need be."""
+
+import json
+from pathlib import Path
+
+_TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["*.safetensors"]
+
+
+class ModelNotFound(Exception):
+    pass
+
+
+def model_folder(name: str, *, weights: bool = True) -> Path:
+    """A folder with the model's config and tokenizer, and with its weights if asked."""
+    folder = cached_folder(name)
+    if folder and _has_tokenizer(folder) and (not weights or _has_weights(folder)):
+        return folder
+    if not Path(name).is_dir():
+        folder = _download(name, weights)
+    assert folder
+    if weights and not _has_weights(folder):
+        raise ModelNotFound(f"{name} has no complete set of *.safetensors weights")
+    return folder
+
+
+def cached_folder(name: str) -> Path | None:
+    """The model's folder if it is on this machine, perhaps incomplete. Never uses the network."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # not a hub name
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    patterns = _TEXT_FILES + _WEIGHT_FILES if weights else _TEXT_FILES
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise ModelNotFound(f"{name} is not a folder, and the hub did not provide it: {reason}") from error
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists() and (folder / "tokenizer.json").exists()
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        return all((folder / shard).exists() for shard in shards)
+    return (folder / "model.safetensors").exists()

@@ -1,0 +1,47 @@
+"""What the model answered, in the form that envs see."""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+
+Message = dict[str, Any]
+"""One chat message in OpenAI's form."""
+
+ToolSchema = dict[str, Any]
+"""One tool in OpenAI's form: `{"type": "function", "function": {...}}`."""
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Reply(msgspec.Struct, frozen=True, kw_only=True):
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    malformed: int = 0
+    """How many tool calls were cut off or unreadable. They are in neither `content` nor `tool_calls`."""
+    finish: Literal["stop", "length"] = "stop"
+
+    @property
+    def message(self) -> Message:
+        """This reply as an assistant message, to append to the history."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {
+                        "name": call.name,
+                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                    },
+                }
+                for call in self.tool_calls
+            ]
+        return message
