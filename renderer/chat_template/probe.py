@@ -1,0 +1,118 @@
+"""Learns what a template can do by rendering small conversations. The model's name is never looked at."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from paceline.reply import ToolCall, ToolSchema
+from renderer.chat_template.jinja import JinjaTemplate
+from renderer.chat_template.writer import Writer
+from renderer.dialects.dialect import Dialect
+from renderer.dialects.registry import dialect_named, known_dialects
+from renderer.errors import RenderError
+from renderer.messages import REASONING_FIELDS, REASONING_IN_CONTENT, ChatMessage
+from renderer.vocabulary import Vocabulary
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"place": {"type": "string", "description": "Where to look."}},
+    "required": ["place"],
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probe_tool", "description": "Looks.", "parameters": _PARAMETERS},
+    }
+]
+SYSTEM = ChatMessage("system", "Probe instructions.")
+QUESTION = ChatMessage("user", "Probe question?")
+ANSWER = ChatMessage("assistant", "Probe answer.")
+FOLLOW_UP = ChatMessage("user", "Probe follow-up?")
+_THOUGHT = "Probe thought."
+
+
+def tool_round(*call_ids: str) -> list[ChatMessage]:
+    """An assistant turn with one call per id, and their results."""
+    calls = [ToolCall(call_id, "probe_tool", {"place": "Probe place"}) for call_id in call_ids]
+    results = [ChatMessage("tool", f"Probe result {call_id}.", call_id=call_id) for call_id in call_ids]
+    return [ChatMessage("assistant", calls=calls), *results]
+
+
+def try_writing(
+    writer: Writer,
+    messages: Sequence[ChatMessage],
+    tools: Sequence[ToolSchema] = (),
+    ask_for_reply: bool = True,
+) -> str:
+    """Empty if the template refuses."""
+    try:
+        return writer.write(messages, tools, ask_for_reply)
+    except RenderError:
+        return ""
+
+
+def fit_writer(template: JinjaTemplate, vocabulary: Vocabulary, named: Dialect | None) -> Writer:
+    writer = Writer(template, vocabulary, named or dialect_named("hermes"))
+    if QUESTION.content not in writer.write([QUESTION], []):
+        raise RenderError("the chat template does not print a user's message")
+    writer = replace(writer, takes_system=SYSTEM.content in try_writing(writer, [SYSTEM, QUESTION]))
+    writer = _fit_calls(writer, [named] if named else known_dialects(), trust=named is not None)
+
+    listing = try_writing(writer, [QUESTION], TOOLS)
+    # A template that prints no calls must at least tell the model how to write one.
+    explains_calls = writer.prints_calls or named is not None or "<tool_call>" in listing
+    bare_tool = {"type": "function", "function": {"name": "probe_tool"}}
+    return replace(
+        writer,
+        lists_tools="probe_tool" in listing and explains_calls,
+        wants_short_ids=not try_writing(writer, [QUESTION, *tool_round("call_of_any_length")], TOOLS),
+        wants_full_tools=not try_writing(writer, [QUESTION], [bare_tool]),
+        reasoning_field=_find_reasoning_field(writer),
+    )
+
+
+def drops_reasoning(writer: Writer, before_role: str) -> bool:
+    """Whether the template leaves out a turn's reasoning once a message of this role follows it."""
+    if before_role == "tool":
+        turns = [_thinking_call(writer.reasoning_field), tool_round("probe0001")[1]]
+    else:
+        turns = [ChatMessage("assistant", ANSWER.content, _THOUGHT, writer.reasoning_field), FOLLOW_UP]
+    return _THOUGHT not in try_writing(writer, [QUESTION, *turns], TOOLS if before_role == "tool" else [])
+
+
+def _fit_calls(writer: Writer, candidates: list[Dialect], trust: bool) -> Writer:
+    """Has the template write a call, and picks the dialect that reads it back."""
+    turn = tool_round("probe0001")[0]
+    prompt = try_writing(writer, [QUESTION], TOOLS)
+    printing = None
+    for as_text in (False, True):
+        attempt = replace(writer, wants_arguments_as_text=as_text)
+        text = try_writing(attempt, [QUESTION, turn], TOOLS, ask_for_reply=False)
+        if "Probe place" not in text:
+            continue
+        printing = printing or attempt
+        # The reply starts where the prompt ends, unless the prompt opens reasoning and the history does not.
+        replies = [text[len(os.path.commonprefix([prompt, text])) :], text.rpartition(QUESTION.content)[2]]
+        for dialect in candidates:
+            if any(_reads_back(dialect, reply, turn.calls[0]) for reply in replies):
+                return replace(attempt, dialect=dialect)
+    return replace(printing, calls_are_readable=trust) if printing else replace(writer, prints_calls=False)
+
+
+def _reads_back(dialect: Dialect, reply: str, written: ToolCall) -> bool:
+    calls = dialect.parse(reply, TOOLS, in_reasoning=False).calls
+    return [(call.name, call.arguments) for call in calls] == [(written.name, written.arguments)]
+
+
+def _find_reasoning_field(writer: Writer) -> str:
+    for field in (*REASONING_FIELDS, REASONING_IN_CONTENT):
+        attempt = replace(writer, reasoning_field=field)
+        for turn in (_thinking_call(field), ChatMessage("assistant", ANSWER.content, _THOUGHT, field)):
+            text = try_writing(attempt, [QUESTION, turn], ask_for_reply=False)
+            if _THOUGHT in text and f"'{_THOUGHT}'" not in text:  # quoted, it is a list printed by accident
+                return field
+    return REASONING_FIELDS[0]
+
+
+def _thinking_call(field: str) -> ChatMessage:
+    return ChatMessage("assistant", "", _THOUGHT, field, tool_round("probe0001")[0].calls)

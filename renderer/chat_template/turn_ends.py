@@ -1,0 +1,38 @@
+"""Finds the tokens that end an assistant's turn, when sampled and in the history."""
+
+from dataclasses import dataclass
+
+from renderer.chat_template.probe import ANSWER, FOLLOW_UP, QUESTION, try_writing
+from renderer.chat_template.writer import Writer
+from renderer.model_files import ModelFiles
+
+
+@dataclass(frozen=True)
+class TurnEnds:
+    stop_ids: tuple[int, ...]
+    closer: str | None
+    """What closes a turn in the history. Some templates have none, and go straight to the next role."""
+    boundaries: frozenset[str]
+    """Every token that can be the first one after a turn's own text."""
+
+    @classmethod
+    def find(cls, writer: Writer, files: ModelFiles) -> "TurnEnds":
+        ends_last_turn = _token_after_answer(
+            writer, try_writing(writer, [QUESTION, ANSWER], ask_for_reply=False)
+        )
+        ends_earlier_turn = _token_after_answer(writer, try_writing(writer, [QUESTION, ANSWER, FOLLOW_UP]))
+        stops = [ends_last_turn or ends_earlier_turn, files.named_tokens.get("eos_token")]
+        if writer.prints_calls:
+            stops += writer.dialect.stops
+        control_ids = writer.vocabulary.control_ids
+        stop_ids = dict.fromkeys(
+            [control_ids[token] for token in stops if token in control_ids] + files.eos_ids
+        )
+        boundaries = {text for text, token_id in control_ids.items() if token_id in stop_ids}
+        if ends_earlier_turn:
+            boundaries.add(ends_earlier_turn)
+        return cls(tuple(stop_ids), ends_earlier_turn if ends_last_turn else None, frozenset(boundaries))
+
+
+def _token_after_answer(writer: Writer, text: str) -> str | None:
+    return writer.vocabulary.leading_control(text.partition(ANSWER.content)[2].lstrip())

@@ -1,0 +1,125 @@
+"""Turns checked messages into the prompt's text, in the shapes that this template accepts."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.reply import Message, ToolCall, ToolSchema
+from renderer.chat_template import fallback
+from renderer.chat_template.jinja import JinjaTemplate
+from renderer.dialects.dialect import Dialect
+from renderer.errors import RenderError
+from renderer.messages import REASONING_FIELDS, REASONING_IN_CONTENT, ChatMessage
+from renderer.vocabulary import Vocabulary
+
+
+def short_call_id(seed: str) -> str:
+    """Nine letters and digits: the one form of id that every template accepts."""
+    return hashlib.sha256(seed.encode(errors="replace")).hexdigest()[:9]
+
+
+@dataclass(frozen=True)
+class Writer:
+    """The fields with defaults are what `probe.py` finds out about the template."""
+
+    template: JinjaTemplate
+    vocabulary: Vocabulary
+    dialect: Dialect
+    takes_system: bool = True
+    lists_tools: bool = True
+    prints_calls: bool = True
+    calls_are_readable: bool = True
+    wants_arguments_as_text: bool = False
+    wants_short_ids: bool = False
+    wants_full_tools: bool = False
+    reasoning_field: str = REASONING_FIELDS[0]
+
+    def write(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSchema], ask_for_reply: bool = True
+    ) -> str:
+        """The prompt's text, with control-token text from outside shielded."""
+        if tools and not self.calls_are_readable:
+            raise RenderError(
+                "the chat template writes tool calls in no known dialect: name one, or add it with register_dialect"
+            )
+        shielded = [self._shield(message) for message in messages]
+        if tools and not self.lists_tools:
+            shielded, tools = fallback.describe_tools(shielded, tools, self.dialect), []
+        if not self.prints_calls:
+            shielded = fallback.inline_calls(shielded, self.dialect)
+        if not self.takes_system:
+            shielded = fallback.fold_system(shielded)
+        if self.wants_full_tools:
+            tools = [_with_optional_fields(tool) for tool in tools]
+        return self.template.render([self._as_dict(message) for message in shielded], tools, ask_for_reply)
+
+    def _shield(self, message: ChatMessage) -> ChatMessage:
+        """The system message is the author's own, and may use control tokens. Templates split an
+        assistant's text at its reasoning tags, and worked examples may spell out a call."""
+        if message.role == "system":
+            return message
+        shield = self.vocabulary.shield
+        markup = (*self.dialect.reasoning_tags, "<tool_call>", "</tool_call>")
+        return ChatMessage(
+            role=message.role,
+            content=shield(message.content, except_for=markup if message.role == "assistant" else ()),
+            reasoning=shield(message.reasoning, except_for=markup),
+            reasoning_field=message.reasoning_field,
+            calls=[
+                ToolCall(shield(call.id), shield(call.name), self._shield_json(call.arguments))
+                for call in message.calls
+            ],
+            call_id=shield(message.call_id),
+            name=shield(message.name),
+        )
+
+    def _shield_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._shield_json(key): self._shield_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._shield_json(item) for item in value]
+        return self.vocabulary.shield(value) if isinstance(value, str) else value
+
+    def _as_dict(self, message: ChatMessage) -> Message:
+        """Empty fields are left out, because templates test for a key's presence."""
+        fields: Message = {"role": message.role, "content": message.content}
+        if message.name:
+            fields["name"] = message.name
+        if message.role == "tool" and (call_id := self._call_id(message.call_id)):
+            fields["tool_call_id"] = call_id
+        if message.calls:
+            fields["tool_calls"] = [self._call_as_dict(call) for call in message.calls]
+        if message.reasoning and message.reasoning_field == REASONING_IN_CONTENT == self.reasoning_field:
+            thinking = {"type": "thinking", "thinking": message.reasoning}
+            fields["content"] = [thinking, {"type": "text", "text": message.content}]
+        elif message.reasoning and message.reasoning_field == REASONING_IN_CONTENT:
+            fields[self.reasoning_field] = message.reasoning
+        elif message.reasoning:
+            fields[message.reasoning_field] = message.reasoning
+        if message.calls and message.content:
+            fields.pop("thinking", None)  # the templates that read this field refuse all three together
+        return fields
+
+    def _call_as_dict(self, call: ToolCall) -> dict[str, Any]:
+        arguments: object = call.arguments
+        if self.wants_arguments_as_text:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        fields = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        call_id = self._call_id(call.id)
+        return {"id": call_id, **fields} if call_id else fields
+
+    def _call_id(self, given: str) -> str:
+        if self.wants_short_ids and not re.fullmatch(r"\w{9}", given):
+            return short_call_id(given)
+        return given
+
+
+def _with_optional_fields(tool: ToolSchema) -> ToolSchema:
+    function = dict(tool["function"])
+    for key, default in (("description", ""), ("parameters", {"type": "object", "properties": {}})):
+        if function.get(key) is None:
+            function[key] = default
+    return {**tool, "function": function}

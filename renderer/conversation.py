@@ -1,0 +1,174 @@
+"""The turns of one episode. Sampled ids are kept, and a later prompt extends them wherever it can.
+
+Turns form a tree: each stores only the ids that it adds to its parent.
+"""
+
+import json
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from paceline.reply import Message, Reply, ToolCall, ToolSchema
+from renderer.history_tree import HistoryNode
+from renderer.messages import ChatMessage, read_tools
+from renderer.renderer import Renderer
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    number: int
+    parent: "_Turn | None"
+    index: int
+    """Where its reply stands in the history."""
+    added_ids: "array[int]"
+    """Its prompt's ids after the parent's, then its sampled ids."""
+    stop_id: int | None
+    reasoning_is_open: bool
+    written_call_ids: list[str]
+    """Per call, the id that the model wrote, if any. A result must quote that one."""
+    reasoning: dict[int, str]
+    """By place in the history, for the assistant messages that it adds to the parent's."""
+    holds_reasoning: bool
+    """Whether its ids, or those before them, hold reasoning that the template may yet drop."""
+
+    def lineage(self) -> Iterator["_Turn"]:
+        turn: _Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.parent
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    """What `finish` needs to know about a prompt."""
+
+    parent: _Turn | None
+    node: HistoryNode
+    index: int
+    tools: list[ToolSchema]
+    added_ids: "array[int]"
+    reasoning: dict[int, str]
+    holds_reasoning: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: list[int]
+    """The whole prompt for the worker."""
+    parent: int | None
+    """The earlier turn whose prompt ids and sampled ids are a prefix of `ids`. None for a fresh render."""
+    shared: int
+    """The length of that prefix."""
+    _pending: _Pending = field(repr=False, compare=False)
+
+
+class Conversation:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._roots: dict[str, HistoryNode] = {}  # one per tool list, since it is printed at the top
+        self._turns_at: dict[HistoryNode, list[_Turn]] = {}
+        self._turn_count = 0
+        self._call_ids: set[str] = set()
+        self._latest_turn: _Turn | None = None
+        self._latest_ids: list[int] = []  # spares the usual case from joining every turn's ids again
+
+    def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] | None = None) -> Prompt:
+        """The prompt for the reply to this whole history. It need not be finished."""
+        schemas = read_tools(tools)
+        root = self._roots.setdefault(json.dumps(schemas, sort_keys=True), HistoryNode())
+        history, path = root.walk(messages)
+        parent = self._deepest_turn(history, path)
+        added = self._extend(parent, history, schemas) if parent else None
+        if added is None:
+            parent = None
+            writer = self._renderer._writer
+            added = writer.vocabulary.encode(writer.write(self._for_template(history), schemas))
+
+        first_new = parent.index + 1 if parent else 0
+        reasoning = {}
+        holds_reasoning = parent is not None and parent.holds_reasoning
+        for index, message in enumerate(history[first_new:], first_new):
+            self._call_ids.update(call.id for call in message.calls)
+            if message.role == "assistant":
+                reasoning[index] = message.reasoning.strip()
+            holds_reasoning = bool(message.reasoning) or (
+                holds_reasoning and not self._drops_reasoning(message)
+            )
+        pending = _Pending(
+            parent, path[-1], len(history), schemas, array("q", added), reasoning, holds_reasoning
+        )
+        ids = self._ids_through(parent) + added
+        return Prompt(ids, parent.number if parent else None, len(ids) - len(added), pending)
+
+    def finish(self, prompt: Prompt, sampled_ids: Sequence[int]) -> Reply:
+        """Records the next turn, and reads its reply."""
+        pending = prompt._pending
+        parsed = self._renderer._parse(sampled_ids, pending.tools, prompt.ids)
+        reply = self._renderer._reply(sampled_ids, parsed, str(self._turn_count), self._call_ids)
+        turn = _Turn(
+            number=self._turn_count,
+            parent=pending.parent,
+            index=pending.index,
+            added_ids=pending.added_ids + array("q", sampled_ids),
+            stop_id=sampled_ids[-1] if reply.finish == "stop" else None,
+            reasoning_is_open=parsed.reasoning_is_open,
+            written_call_ids=[call.id for call in parsed.calls],
+            reasoning={**pending.reasoning, pending.index: reply.reasoning},
+            holds_reasoning=pending.holds_reasoning or bool(reply.reasoning),
+        )
+        self._turn_count += 1
+        self._turns_at.setdefault(pending.node.child(ChatMessage.of_reply(reply)), []).append(turn)
+        self._latest_ids = self._ids_through(turn.parent)
+        self._latest_ids += turn.added_ids
+        self._latest_turn = turn
+        return reply
+
+    def _deepest_turn(self, history: list[ChatMessage], path: list[HistoryNode]) -> _Turn | None:
+        for node in reversed(path):
+            for turn in reversed(self._turns_at.get(node, ())):
+                if _reasoning_is_intact(turn, history):
+                    return turn
+        return None
+
+    def _extend(self, parent: _Turn, history: list[ChatMessage], tools: list[ToolSchema]) -> list[int] | None:
+        bridge, new = self._renderer._bridge, history[parent.index + 1 :]
+        if bridge is None or (parent.holds_reasoning and any(map(self._drops_reasoning, new))):
+            return None
+        reply = history[parent.index]
+        pairs = list(zip(reply.calls, parent.written_call_ids, strict=True))
+        as_written = {call.id: written for call, written in pairs if written}
+        calls = [ToolCall(written or call.id, call.name, call.arguments) for call, written in pairs]
+        new = [replace(message, call_id=as_written.get(message.call_id, message.call_id)) for message in new]
+        history = [*history[: parent.index], replace(reply, calls=calls), *self._for_template(new)]
+        return bridge.ids_after(history, parent.index, tools, parent.stop_id, parent.reasoning_is_open)
+
+    def _for_template(self, messages: list[ChatMessage]) -> list[ChatMessage]:
+        """Moves reasoning from where the agent put it to where the template reads it."""
+        return [
+            replace(message, reasoning_field=self._renderer._writer.reasoning_field) for message in messages
+        ]
+
+    def _drops_reasoning(self, message: ChatMessage) -> bool:
+        return message.role in self._renderer._roles_that_drop_reasoning
+
+    def _ids_through(self, turn: _Turn | None) -> list[int]:
+        if turn is None:
+            return []
+        if turn is self._latest_turn:
+            return self._latest_ids
+        ids: list[int] = []
+        for ancestor in reversed(list(turn.lineage())):
+            ids += ancestor.added_ids
+        return ids
+
+
+def _reasoning_is_intact(turn: _Turn, history: list[ChatMessage]) -> bool:
+    """Reasoning may be left out of the history. If it is there and different, the history was rewritten."""
+    for ancestor in turn.lineage():
+        for index, recorded in ancestor.reasoning.items():
+            given = history[index].reasoning
+            if given and given != recorded and given.strip() != recorded:
+                return False
+    return True

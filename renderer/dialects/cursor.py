@@ -1,0 +1,99 @@
+"""Reads through a reply. The position only moves forward, which keeps every parser linear."""
+
+import json
+import re
+from typing import Any
+
+MAX_DEPTH = 100
+# Up to the next bracket that is outside a string. Anything that JSON cannot hold stops it.
+_TO_NEXT_BRACKET = re.compile(r'(?:[\s,:0-9.+\-Eaeflnrstu]++|"(?:[^"\\]++|\\.)*+")*+([{}\[\]])', re.DOTALL)
+_BEFORE_JSON = re.compile(r"\s*+(?=[{\[])")
+
+
+class Unreadable(Exception):
+    """The call at the cursor is cut off or breaks its dialect's grammar."""
+
+
+class Cursor:
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.position = 0
+        self._absent: set[str] = set()
+
+    @property
+    def at_end(self) -> bool:
+        return self.position >= len(self.text)
+
+    def sees(self, pattern: str) -> bool:
+        return re.compile(pattern).match(self.text, self.position) is not None
+
+    def accept(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.position)
+        if match:
+            self.position = match.end()
+        return match
+
+    def expect(self, pattern: str) -> re.Match[str]:
+        match = self.accept(pattern)
+        if not match:
+            raise Unreadable
+        return match
+
+    def find(self, pattern: str) -> re.Match[str] | None:
+        """The next match, without moving. A pattern that was not found is never searched for again."""
+        match = None if pattern in self._absent else re.compile(pattern).search(self.text, self.position)
+        if not match:
+            self._absent.add(pattern)
+        return match
+
+    def text_before(self, pattern: str) -> str:
+        """Moves to the start of the next match, or to the end if there is none."""
+        match = self.find(pattern)
+        start, self.position = self.position, match.start() if match else len(self.text)
+        return self.text[start : self.position]
+
+    def text_closed_by(self, pattern: str) -> str:
+        """Moves past the next match, which must exist."""
+        match = self.find(pattern)
+        if not match:
+            raise Unreadable
+        start, self.position = self.position, match.end()
+        return self.text[start : match.start()]
+
+    def json(self) -> Any:
+        """Reads an object or array."""
+        # The decoder gets only this value: its errors count lines from the start of what it is given.
+        start = end = self.expect(_BEFORE_JSON.pattern).end()
+        depth = 0
+        while depth <= MAX_DEPTH and (step := _TO_NEXT_BRACKET.match(self.text, end)):
+            end = step.end()
+            depth += 1 if step[1] in "{[" else -1
+            if depth == 0:
+                value = decode_json(self.text[start:end])
+                self.position = end
+                return value
+        raise Unreadable
+
+
+def decode_json(text: str) -> Any:
+    try:
+        return checked_json(json.loads(text))
+    except (ValueError, RecursionError):
+        raise Unreadable from None
+
+
+def checked_json(value: Any) -> Any:
+    """Refuses what could not be stored or sent on: infinities, half a surrogate pair, endless nesting."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError):
+        raise Unreadable from None
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        level = [
+            inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)
+        ]
+        if not level:
+            return value
+    raise Unreadable

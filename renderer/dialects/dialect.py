@@ -1,0 +1,98 @@
+"""What all dialects share: reasoning first, then text with calls in it.
+
+A call that is cut off or unreadable is counted, and its text is never content.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.reply import ToolCall, ToolSchema
+from renderer.dialects.cursor import Cursor, Unreadable
+
+CallWriter = Callable[[str, dict[str, Any]], str]
+
+
+@dataclass
+class Parsed:
+    tools: Sequence[ToolSchema]
+    content: list[str] = field(default_factory=list)
+    reasoning: str = ""
+    reasoning_is_open: bool = False
+    calls: list[ToolCall] = field(default_factory=list)
+    """A call's id is empty unless the model wrote one."""
+    malformed: int = 0
+
+
+class Dialect:
+    """By default each call stands between its own opener and closer."""
+
+    name: str
+    opener: str
+    closer: str
+    """Both are regular expressions. `read_call` starts at the opener and reads through the closer."""
+    reasoning_tags = ("<think>", "</think>")
+    stops: tuple[str, ...] = ()
+    """Tokens that end a turn, besides those that the model's files and template show."""
+    handovers: tuple[str, ...] = ()
+    """Stops that do not close the turn but open the next one."""
+    write_call: CallWriter | None = None
+    """Needed only for templates that print no calls or no tool list."""
+
+    def parse(self, text: str, tools: Sequence[ToolSchema], in_reasoning: bool) -> Parsed:
+        cursor, parsed = Cursor(text), Parsed(tools)
+        start, end = map(re.escape, self.reasoning_tags)
+        if cursor.accept(rf"\s*+{start}") or in_reasoning:
+            parsed.reasoning = cursor.text_before(end if cursor.find(end) else self.opener)
+            parsed.reasoning_is_open = cursor.at_end
+            cursor.accept(end)
+        self.read_answer(cursor, parsed)
+        return parsed
+
+    def read_answer(self, cursor: Cursor, parsed: Parsed) -> None:
+        parsed.content.append(cursor.text_before(self.opener))
+        while not cursor.at_end:
+            self.read_block(cursor, parsed)
+            parsed.content.append(cursor.text_before(self.opener))
+
+    def read_block(self, cursor: Cursor, parsed: Parsed) -> None:
+        try:
+            parsed.calls.append(self.read_call(cursor, parsed.tools))
+        except Unreadable:
+            parsed.malformed += 1
+            self.skip_call(cursor)
+
+    def read_call(self, cursor: Cursor, tools: Sequence[ToolSchema]) -> ToolCall:
+        raise NotImplementedError
+
+    def skip_call(self, cursor: Cursor) -> None:
+        # With no closer ahead, the call was cut off, and any opener that follows is inside it.
+        cursor.text_before(f"{self.closer}|{self.opener}" if cursor.find(self.closer) else r"\Z")
+        cursor.accept(self.closer)
+
+
+class SectionDialect(Dialect):
+    """One opener and closer hold any number of calls, each between tags of its own."""
+
+    section_opener: str
+    call_opener: str
+    call_closer: str
+
+    def __init__(self) -> None:
+        self.opener = f"{self.section_opener}|{self.call_opener}"
+
+    def read_block(self, cursor: Cursor, parsed: Parsed) -> None:
+        in_section = cursor.accept(rf"{self.section_opener}\s*+")
+        super().read_block(cursor, parsed)
+        while not cursor.accept(rf"\s*+(?:{self.closer}|\Z)"):
+            # Stray text inside a section is a broken call. After a section left open, it is content.
+            if not cursor.sees(rf"\s*+{self.call_opener}") and not (in_section and cursor.find(self.closer)):
+                return
+            cursor.accept(rf"\s*+(?:{self.section_opener}\s*+)?")
+            super().read_block(cursor, parsed)
+
+    def skip_call(self, cursor: Cursor) -> None:
+        ends = f"{self.call_closer}|{self.closer}"
+        cursor.text_before(f"{ends}|{self.call_opener}" if cursor.find(ends) else r"\Z")
+        cursor.accept(self.call_closer)

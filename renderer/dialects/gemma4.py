@@ -1,0 +1,56 @@
+"""Gemma 4: arguments look like JSON, but keys are bare and strings stand unescaped between quote tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paceline.reply import ToolCall, ToolSchema
+from renderer.dialects.cursor import MAX_DEPTH, Cursor, Unreadable, decode_json
+from renderer.dialects.dialect import Dialect
+
+_QUOTE = re.escape('<|"|>')
+_STRING_END = rf"{_QUOTE}(?=\s*+[,:}}\]])"
+
+
+class Gemma4(Dialect):
+    name = "gemma4"
+    opener = re.escape("<|tool_call>")
+    closer = re.escape("<tool_call|>")
+    reasoning_tags = ("<|channel>thought", "<channel|>")
+    handovers = ("<|tool_response>",)
+    stops = (*handovers, "<turn|>")
+
+    def read_call(self, cursor: Cursor, tools: Sequence[ToolSchema]) -> ToolCall:
+        cursor.expect(self.opener)
+        name = cursor.expect(r"\s*+call:([^\s<{]++)\s*+(?=\{)")[1]
+        arguments = _read_value(cursor, depth=0)
+        cursor.expect(rf"\s*+{self.closer}")
+        return ToolCall("", name, arguments)
+
+
+def _read_value(cursor: Cursor, depth: int) -> Any:
+    if depth >= MAX_DEPTH:
+        raise Unreadable
+    if cursor.accept(rf"\s*+{_QUOTE}"):
+        return cursor.text_closed_by(_STRING_END)
+    if cursor.accept(r"\s*+\{"):
+        return {_read_key(cursor): _read_value(cursor, depth + 1) for _ in _items(cursor, r"\}")}
+    if cursor.accept(r"\s*+\["):
+        return [_read_value(cursor, depth + 1) for _ in _items(cursor, r"\]")]
+    word = cursor.expect(r"\s*+([\w.+\-]++)")[1]
+    return None if word == "None" else decode_json(word)
+
+
+def _read_key(cursor: Cursor) -> str:
+    if not cursor.accept(rf"\s*+{_QUOTE}"):
+        return cursor.expect(r"([^:<{}]++):")[1].strip()
+    key = cursor.text_closed_by(_STRING_END)
+    cursor.expect(r"\s*+:")
+    return key
+
+
+def _items(cursor: Cursor, bracket: str) -> Iterator[None]:
+    """Yields with the cursor at each item of a comma-separated series, and then reads its closing bracket."""
+    while not cursor.accept(rf"\s*+{bracket}"):
+        yield
+        cursor.expect(rf"\s*+(?:,|(?={bracket}))")

@@ -1,0 +1,78 @@
+"""The dialects that put each argument between tags.
+
+A value ends at the first closing tag after which the grammar can go on, so it may hold that tag itself.
+"""
+
+from collections.abc import Sequence
+
+from paceline.reply import ToolCall, ToolSchema
+from renderer.dialects.argument_types import typed_arguments
+from renderer.dialects.cursor import Cursor
+from renderer.dialects.dialect import Dialect, SectionDialect
+
+
+def _read_arguments(
+    cursor: Cursor, name: str, tools: Sequence[ToolSchema], *, key: str, value_end: str
+) -> ToolCall:
+    texts = {}
+    while match := cursor.accept(key):
+        texts[match[1].strip()] = cursor.text_closed_by(value_end)
+    return ToolCall("", name, typed_arguments(name, texts, tools))
+
+
+class Qwen3Xml(Dialect):
+    name = "qwen3_xml"
+    # These models often leave out the outer tag, and such a call must not pass for an answer.
+    opener = r"<tool_call>|<function=(?=[\w.\-]++>\s*+(?:<parameter=|</function>))"
+    closer = "</tool_call>"
+    stops = ("<|endoftext|>",)
+    _KEY = r"\s*+<parameter=([^<>\n]++)>\n?"
+    _VALUE_END = r"\n?</parameter>(?=\s*+(?:<parameter=|</function>\s*+(?:</?tool_call>|<function=|\Z)))"
+
+    def read_call(self, cursor: Cursor, tools: Sequence[ToolSchema]) -> ToolCall:
+        wrapped = cursor.expect("(<tool_call>)|<function=")[1]
+        if wrapped:
+            cursor.expect(r"\s*+<function=")
+        name = cursor.expect(r" *+([^\s<>]++) *+>")[1]
+        call = _read_arguments(cursor, name, tools, key=self._KEY, value_end=self._VALUE_END)
+        cursor.expect(r"\s*+</function>")
+        cursor.expect(r"\s*+(?:</tool_call>|(?=<function=))" if wrapped else r"(?:\s*+</tool_call>)?")
+        return call
+
+    def skip_call(self, cursor: Cursor) -> None:
+        cursor.text_before("</?tool_call>" if cursor.find(self.closer) else r"\Z")
+        cursor.accept(self.closer)
+
+
+class Glm45(Dialect):
+    name = "glm45"
+    opener = "<tool_call>"
+    closer = "</tool_call>"
+    handovers = ("<|user|>", "<|observation|>")
+    stops = (*handovers, "<|endoftext|>")
+    _KEY = r"\s*+<arg_key>([^<]++)</arg_key>\s*+<arg_value>"
+    _VALUE_END = r"</arg_value>(?=\s*+(?:<arg_key>|</tool_call>))"
+
+    def read_call(self, cursor: Cursor, tools: Sequence[ToolSchema]) -> ToolCall:
+        cursor.expect(self.opener)
+        name = cursor.expect(r'\s*+([^\s<>{}()"]++)')[1]
+        call = _read_arguments(cursor, name, tools, key=self._KEY, value_end=self._VALUE_END)
+        cursor.expect(rf"\s*+{self.closer}")
+        return call
+
+
+class MiniMaxM2(SectionDialect):
+    name = "minimax_m2"
+    section_opener = "<minimax:tool_call>"
+    closer = "</minimax:tool_call>"
+    call_opener = "<invoke name="
+    call_closer = "</invoke>"
+    _KEY = r"""\s*+<parameter name=["']?([^<>"'\n]++)["']?>"""
+    _VALUE_END = rf"</parameter>(?=\s*+(?:<parameter name=|</invoke>\s*+(?:<invoke|{closer}|<?[^<>]*+\Z)))"
+
+    def read_call(self, cursor: Cursor, tools: Sequence[ToolSchema]) -> ToolCall:
+        cursor.expect(self.call_opener)
+        name = cursor.expect(r"""["']?([^\s<>"']++)["']?>""")[1]
+        call = _read_arguments(cursor, name, tools, key=self._KEY, value_end=self._VALUE_END)
+        cursor.expect(rf"\s*+{self.call_closer}")
+        return call

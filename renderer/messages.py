@@ -1,0 +1,119 @@
+"""Checks messages and tools in OpenAI's form, and copies them out of the caller's reach."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from paceline.reply import Reply, ToolCall, ToolSchema
+from renderer.errors import RenderError
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_IN_CONTENT = "content"
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+class ChatMessage(msgspec.Struct, frozen=True):
+    role: str
+    content: str = ""
+    reasoning: str = ""
+    reasoning_field: str = REASONING_FIELDS[0]
+    """Where the reasoning is put for the template: a field, or a `thinking` part of the content."""
+    calls: Sequence[ToolCall] = ()
+    call_id: str = ""
+    """The call that a tool result answers."""
+    name: str = ""
+
+    @classmethod
+    def of_reply(cls, reply: Reply) -> "ChatMessage":
+        return cls("assistant", reply.content, reply.reasoning, calls=reply.tool_calls)
+
+
+def check_history(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RenderError("messages must be a list of at least one message")
+
+
+def read_message(message: object, index: int) -> ChatMessage:
+    try:
+        return _read_message(message)
+    except RenderError as error:
+        raise RenderError(f"messages[{index}]: {error}") from None
+
+
+def read_tools(tools: object) -> list[ToolSchema]:
+    if tools is None:
+        return []
+    if not isinstance(tools, list | tuple):
+        raise RenderError("tools must be a list")
+    copies = _copy_json(tools, "tools")
+    for index, tool in enumerate(copies):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RenderError(f'tools[{index}] must be {{"type": "function", "function": {{"name": ...}}}}')
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in copies]
+
+
+def _read_message(message: object) -> ChatMessage:
+    if not isinstance(message, Mapping):
+        raise RenderError(f"expected a dict with a role and content, got {type(message).__name__}")
+    role = _ROLES.get(_text_field(message, "role"))
+    if role is None:
+        raise RenderError(f"role must be one of {', '.join(_ROLES)}, not {message.get('role')!r}")
+    content, thinking = _read_content(message.get("content"))
+    name = _text_field(message, "name")
+    if role != "assistant":
+        return ChatMessage(role, content, call_id=_text_field(message, "tool_call_id"), name=name)
+
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, list | tuple):
+        raise RenderError("tool_calls must be a list")
+    field = next((field for field in REASONING_FIELDS if message.get(field)), REASONING_IN_CONTENT)
+    reasoning = thinking if field == REASONING_IN_CONTENT else _text_field(message, field)
+    return ChatMessage(role, content, reasoning, field, [_read_call(call) for call in calls], name=name)
+
+
+def _read_content(content: object) -> tuple[str, str]:
+    """The text, and the reasoning that came as `thinking` parts."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    if not isinstance(content, list | tuple):
+        raise RenderError(f"content must be text or a list of text parts, not {type(content).__name__}")
+    texts = {"text": "", "thinking": ""}
+    for part in content:
+        kind = _text_field(part, "type") if isinstance(part, Mapping) else type(part).__name__
+        if kind not in texts:
+            raise RenderError(f'content parts must be {{"type": "text", "text": ...}}, not {kind!r}')
+        texts[kind] += _text_field(part, kind)
+    return texts["text"], texts["thinking"]
+
+
+def _read_call(call: object) -> ToolCall:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping) or not function.get("name"):
+        raise RenderError('a tool call must be {"id": ..., "function": {"name": ..., "arguments": ...}}')
+    name = _text_field(function, "name")
+    arguments = _copy_json(function.get("arguments") or {}, f"the arguments of {name}")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise RenderError(f"the arguments of {name} are not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise RenderError(f"the arguments of {name} must be a JSON object")
+    return ToolCall(_text_field(call, "id"), name, arguments)
+
+
+def _text_field(fields: Mapping[str, Any], key: str) -> str:
+    value = fields.get(key)
+    if value is not None and not isinstance(value, str):
+        raise RenderError(f"{key} must be text, not {type(value).__name__}")
+    return value or ""
+
+
+def _copy_json(value: object, what: str) -> Any:
+    try:
+        return value if isinstance(value, str) else json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RenderError(f"{what} cannot be written as JSON: {error}") from None

@@ -1,0 +1,125 @@
+"""One model's way from messages to ids and from ids to a reply. After `load` it does no I/O."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from paceline.reply import Message, Reply, ToolCall, ToolSchema
+from renderer.bridge import Bridge
+from renderer.chat_template import probe
+from renderer.chat_template.jinja import JinjaTemplate
+from renderer.chat_template.turn_ends import TurnEnds
+from renderer.chat_template.writer import Writer, short_call_id
+from renderer.dialects.dialect import Parsed
+from renderer.dialects.registry import dialect_named
+from renderer.errors import RenderError
+from renderer.messages import check_history, read_message, read_tools
+from renderer.model_files import ModelFiles
+from renderer.vocabulary import Vocabulary
+
+_PROMPT_TAIL = 32  # enough tokens to hold a reasoning tag that is spelled out letter by letter
+
+
+class Renderer:
+    """Made by `load`. Its underscored members are shared with `Conversation`, and are not public."""
+
+    def __init__(self, writer: Writer, ends: TurnEnds, keep_reasoning: bool) -> None:
+        self._writer = writer
+        self._ends = ends
+        self._bridge = Bridge.fit(writer, ends)
+        self._roles_that_drop_reasoning = {
+            role for role in ("user", "tool") if not keep_reasoning and probe.drops_reasoning(writer, role)
+        }
+        self._usually_opens_reasoning = self._opens_reasoning(writer.write([probe.QUESTION], []))
+
+    @classmethod
+    def load(
+        cls,
+        name_or_folder: str | Path,
+        *,
+        dialect: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        reasoning: Literal["keep", "template"] = "keep",
+        date: datetime.date | None = None,
+    ) -> "Renderer":
+        """Loads a model's tokenizer and chat template.
+
+        `dialect` overrides the one found in the template. `template_args` are variables for the template.
+        Where the template would drop earlier reasoning, `reasoning="keep"` goes on from the sampled ids and
+        `"template"` renders afresh. `date` is what the template prints as today's: by default, the day of loading.
+        """
+        if reasoning not in ("keep", "template"):
+            raise RenderError(f'reasoning must be "keep" or "template", not {reasoning!r}')
+        named = None if dialect is None else dialect_named(dialect)
+        files = ModelFiles.read(str(name_or_folder))
+        template = JinjaTemplate(files, template_args or {}, date or datetime.date.today())
+        writer = probe.fit_writer(template, Vocabulary(files), named)
+        return cls(writer, TurnEnds.find(writer, files), keep_reasoning=reasoning == "keep")
+
+    @property
+    def dialect(self) -> str:
+        return self._writer.dialect.name
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end a turn."""
+        return self._ends.stop_ids
+
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] | None = None) -> list[int]:
+        """The ids that prompt the next reply."""
+        check_history(messages)
+        history = [read_message(message, index) for index, message in enumerate(messages)]
+        return self._writer.vocabulary.encode(self._writer.write(history, read_tools(tools)))
+
+    def parse(
+        self,
+        ids: Sequence[int],
+        tools: Sequence[ToolSchema] | None = None,
+        prompt_ids: Sequence[int] | None = None,
+    ) -> Reply:
+        """Reads sampled ids, which end in a stop token unless cut by length. No ids make it raise."""
+        parsed = self._parse(ids, read_tools(tools), prompt_ids)
+        seed = f"{0 if prompt_ids is None else len(prompt_ids)} {parsed.calls}"
+        return self._reply(ids, parsed, seed, taken_ids=set())
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, control tokens included."""
+        return self._writer.vocabulary.decode(ids)
+
+    def _parse(
+        self, ids: Sequence[int], tools: Sequence[ToolSchema], prompt_ids: Sequence[int] | None
+    ) -> Parsed:
+        dialect, stopped = self._writer.dialect, self._stopped(ids)
+        text = self.decode(ids[:-1] if stopped else ids)
+        if prompt_ids is not None:
+            in_reasoning = self._opens_reasoning(self.decode(prompt_ids[-_PROMPT_TAIL:]))
+        else:
+            in_reasoning = self._usually_opens_reasoning and (
+                dialect.reasoning_tags[1] in text or not stopped
+            )
+        return dialect.parse(text, tools, in_reasoning)
+
+    def _reply(self, ids: Sequence[int], parsed: Parsed, id_seed: str, taken_ids: set[str]) -> Reply:
+        """A call keeps the id that the model wrote, unless that is taken. Its id is added to `taken_ids`."""
+        calls: list[ToolCall] = []
+        id_seed = short_call_id(id_seed)
+        for call in parsed.calls:
+            call_id = call.id
+            while not call_id or call_id in taken_ids:
+                call_id = id_seed = short_call_id(f"{id_seed} {len(calls)}")
+            taken_ids.add(call_id)
+            calls.append(ToolCall(call_id, call.name, call.arguments))
+        return Reply(
+            content="".join(parsed.content).strip(),
+            reasoning=parsed.reasoning.strip(),
+            tool_calls=calls,
+            malformed=parsed.malformed,
+            finish="stop" if self._stopped(ids) else "length",
+        )
+
+    def _stopped(self, ids: Sequence[int]) -> bool:
+        return len(ids) > 0 and ids[-1] in self.stop_ids
+
+    def _opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self._writer.dialect.reasoning_tags[0])

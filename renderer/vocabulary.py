@@ -1,0 +1,142 @@
+"""Text to ids and back, with a way to keep control-token text from becoming control ids.
+
+`shield` puts a marker inside each control token that it finds. The marker passes through the chat
+template and hides the token from the tokenizer's matcher. A normalizer, which runs after the matcher,
+then removes it, so the text is encoded as if the token did not exist.
+"""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
+
+from renderer.errors import RenderError
+from renderer.model_files import ModelFiles
+
+SHIELD = "\ufdd0\ufdef\ufdd1"  # Unicode noncharacters, which are reserved for a program's own use
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ORDINARY_TEXT = re.compile(r"[\w\s▁]+|</?(?!think>)[a-z0-9]+>")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Vocabulary:
+    def __init__(self, files: ModelFiles) -> None:
+        tokenizer = _open_tokenizer(files)
+        added = tokenizer.get_added_tokens_decoder()
+        self.control_ids: dict[str, int] = {
+            token.content: token_id for token_id, token in added.items() if _is_control(token, files)
+        }
+        if any(added[token_id].normalized for token_id in self.control_ids.values()):
+            tokenizer = _match_before_normalizing(tokenizer, self.control_ids)
+        unshield = normalizers.Replace(SHIELD, "")
+        own = tokenizer.normalizer
+        tokenizer.normalizer = unshield if own is None else normalizers.Sequence([unshield, own])
+        self._tokenizer = tokenizer
+        self._control_text = {token_id: text for text, token_id in self.control_ids.items()}
+
+        self._by_start: dict[str, list[str]] = {}
+        for text in self.control_ids:
+            self._by_start.setdefault(text[:2], []).append(text)
+        starts = [f"{re.escape(start[0])}(?={re.escape(start[1])})" for start in self._by_start]
+        self._starts = re.compile("|".join(starts) or "(?!)")
+        self._longest = max(map(len, self.control_ids), default=0)
+
+    def encode(self, text: str) -> list[int]:
+        if not text.isascii():
+            text = _SURROGATE.sub("\ufffd", text)
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        if SHIELD not in text:
+            return encoding.ids
+        ids = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._control_text and SHIELD in text[start:end]:
+                # A Unigram model holds control tokens as ordinary pieces too, and finds them unaided.
+                letters = self._control_text[token_id]
+                ids += [piece.id for letter in letters for piece in self._tokenizer.model.tokenize(letter)]
+            else:
+                ids.append(token_id)
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes text that is not at the start of a sequence, where some tokenizers add a space."""
+        anchor = next(iter(self.control_ids), None)
+        return self.encode(anchor + text)[1:] if anchor else self.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids outside the vocabulary, which a model with a padded embedding can sample, give no text."""
+        in_range = [token_id for token_id in ids if 0 <= token_id < 2**32]
+        return self._tokenizer.decode(in_range, skip_special_tokens=False)
+
+    def shield(self, text: str, except_for: Collection[str] = ()) -> str:
+        def mark(match: re.Match[str]) -> str:
+            window = text[match.start() : match.start() + self._longest]
+            # A token left unfinished at the end of the text could be finished by the template.
+            unfinished = window.rstrip()
+            spells_a_token = any(
+                (window.startswith(token) or token.startswith(unfinished)) and token not in except_for
+                for token in self._by_start[window[:2]]
+            )
+            return match[0] + SHIELD if spells_a_token else match[0]
+
+        return self._starts.sub(mark, text)
+
+    def leading_control(self, text: str) -> str | None:
+        """The control token that the text starts with."""
+        candidates = [token for token in self._by_start.get(text[:2], ()) if text.startswith(token)]
+        return max(candidates, key=len, default=None)
+
+
+def _is_control(token: AddedToken, files: ModelFiles) -> bool:
+    """Not every control token is flagged special, and some added tokens are just spaces, words or HTML."""
+    if len(token.content.strip()) < 2:
+        return False
+    if token.special or not _ORDINARY_TEXT.fullmatch(token.content):
+        return True
+    return token.content.startswith("<") and any(token.content in text for text in files.templates.values())
+
+
+def _open_tokenizer(files: ModelFiles) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(files.tokenizer_path))
+    except Exception as error:  # the library raises nothing narrower
+        raise RenderError(f"{files.tokenizer_path} cannot be read: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    _add_configured_tokens(tokenizer, files)
+    _follow_tokenizer_class(tokenizer, files.tokenizer_config)
+    return tokenizer
+
+
+def _add_configured_tokens(tokenizer: Tokenizer, files: ModelFiles) -> None:
+    """tokenizer_config.json may declare tokens that tokenizer.json lacks."""
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    declared = files.tokenizer_config.get("added_tokens_decoder", {})
+    tokens = [
+        AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+        for _, entry in sorted(declared.items(), key=lambda item: int(item[0]))
+    ]
+    tokens += [AddedToken(text, special=True, normalized=False) for text in files.named_tokens.values()]
+    tokenizer.add_tokens([token for token in tokens if token.content not in known])
+
+
+def _follow_tokenizer_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """For these classes transformers overrides how tokenizer.json splits text, and our ids must be its ids."""
+    tokenizer_class = (config.get("tokenizer_class") or "").removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if tokenizer_class == "GPT2Tokenizer":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif tokenizer_class == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        tokenizer.normalizer = normalizers.Sequence([])
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _match_before_normalizing(tokenizer: Tokenizer, tokens: Collection[str]) -> Tokenizer:
+    """A token that is matched after normalizing would be seen with its shield already gone."""
+    definition = json.loads(tokenizer.to_str())
+    for token in definition["added_tokens"]:
+        if token["content"] in tokens:
+            token["normalized"] = False
+    return Tokenizer.from_str(json.dumps(definition))
