@@ -84,7 +84,7 @@ class Conversation:
         if added is None:
             parent = None
             writer = self._renderer._writer
-            added = writer.vocabulary.encode(writer.write(self._for_template(history), schemas))
+            added = writer.vocabulary.encode(writer.write(_with_reasoning_as_parts(history), schemas))
 
         first_new = parent.index + 1 if parent else 0
         reasoning = {}
@@ -141,14 +141,8 @@ class Conversation:
         as_written = {call.id: written for call, written in pairs if written}
         calls = [ToolCall(written or call.id, call.name, call.arguments) for call, written in pairs]
         new = [replace(message, call_id=as_written.get(message.call_id, message.call_id)) for message in new]
-        history = [*history[: parent.index], replace(reply, calls=calls), *self._for_template(new)]
+        history = [*history[: parent.index], replace(reply, calls=calls), *_with_reasoning_as_parts(new)]
         return bridge.ids_after(history, parent.index, tools, parent.stop_id, parent.reasoning_is_open)
-
-    def _for_template(self, messages: list[ChatMessage]) -> list[ChatMessage]:
-        """Moves reasoning from where the agent put it to where the template reads it."""
-        return [
-            replace(message, reasoning_field=self._renderer._writer.reasoning_field) for message in messages
-        ]
 
     def _drops_reasoning(self, message: ChatMessage) -> bool:
         return message.role in self._renderer._roles_that_drop_reasoning
@@ -162,6 +156,11 @@ class Conversation:
         for ancestor in reversed(list(turn.lineage())):
             ids += ancestor.added_ids
         return ids
+
+
+def _with_reasoning_as_parts(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """An agent sends reasoning back in a field, and some templates would not see it there."""
+    return [replace(message, reasoning_is_part=True) for message in messages]
 
 
 def _reasoning_is_intact(turn: _Turn, history: list[ChatMessage]) -> bool:

@@ -10,7 +10,6 @@ from paceline.reply import Reply, ToolCall, ToolSchema
 from renderer.errors import RenderError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-REASONING_IN_CONTENT = "content"
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -18,8 +17,8 @@ class ChatMessage(msgspec.Struct, frozen=True):
     role: str
     content: str = ""
     reasoning: str = ""
-    reasoning_field: str = REASONING_FIELDS[0]
-    """Where the reasoning is put for the template: a field, or a `thinking` part of the content."""
+    reasoning_is_part: bool = False
+    """Whether the reasoning is a `thinking` part of the content, and not a field."""
     calls: Sequence[ToolCall] = ()
     call_id: str = ""
     """The call that a tool result answers."""
@@ -56,6 +55,8 @@ def read_tools(tools: object) -> list[ToolSchema]:
 
 
 def _read_message(message: object) -> ChatMessage:
+    if hasattr(message, "model_dump"):  # a message object of the openai SDK
+        message = message.model_dump()
     if not isinstance(message, Mapping):
         raise RenderError(f"expected a dict with a role and content, got {type(message).__name__}")
     role = _ROLES.get(_text_field(message, "role"))
@@ -69,9 +70,10 @@ def _read_message(message: object) -> ChatMessage:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         raise RenderError("tool_calls must be a list")
-    field = next((field for field in REASONING_FIELDS if message.get(field)), REASONING_IN_CONTENT)
-    reasoning = thinking if field == REASONING_IN_CONTENT else _text_field(message, field)
-    return ChatMessage(role, content, reasoning, field, [_read_call(call) for call in calls], name=name)
+    reasoning = next(filter(None, (_text_field(message, field) for field in REASONING_FIELDS)), thinking)
+    return ChatMessage(
+        role, content, reasoning, bool(thinking), [_read_call(call) for call in calls], name=name
+    )
 
 
 def _read_content(content: object) -> tuple[str, str]:

@@ -47,7 +47,7 @@ class Renderer:
 
         `dialect` overrides the one found in the template. `template_args` are variables for the template.
         Where the template would drop earlier reasoning, `reasoning="keep"` goes on from the sampled ids and
-        `"template"` renders afresh. `date` is what the template prints as today's: by default, the day of loading.
+        `"template"` renders afresh. `date` is the template's "today": by default, the day of loading.
         """
         if reasoning not in ("keep", "template"):
             raise RenderError(f'reasoning must be "keep" or "template", not {reasoning!r}')

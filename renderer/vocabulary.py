@@ -7,6 +7,7 @@ then removes it, so the text is encoded as if the token did not exist.
 
 import json
 import re
+import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 from renderer.errors import RenderError
 from renderer.model_files import ModelFiles
 
-SHIELD = "\ufdd0\ufdef\ufdd1"  # Unicode noncharacters, which are reserved for a program's own use
+# Unicode noncharacters, drawn at random so that no message holds the same run. They never reach the ids.
+SHIELD = "\ufdef" + "".join(chr(0xFDD0 + secrets.randbelow(31)) for _ in range(8))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ORDINARY_TEXT = re.compile(r"[\w\s▁]+|</?(?!think>)[a-z0-9]+>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -122,7 +124,7 @@ def _add_configured_tokens(tokenizer: Tokenizer, files: ModelFiles) -> None:
 
 
 def _follow_tokenizer_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    """For these classes transformers overrides how tokenizer.json splits text, and our ids must be its ids."""
+    """For these classes transformers overrides how tokenizer.json splits text. Our ids must be its ids."""
     tokenizer_class = (config.get("tokenizer_class") or "").removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if tokenizer_class == "GPT2Tokenizer":

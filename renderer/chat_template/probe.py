@@ -1,6 +1,5 @@
 """Learns what a template can do by rendering small conversations. The model's name is never looked at."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from renderer.chat_template.writer import Writer
 from renderer.dialects.dialect import Dialect
 from renderer.dialects.registry import dialect_named, known_dialects
 from renderer.errors import RenderError
-from renderer.messages import REASONING_FIELDS, REASONING_IN_CONTENT, ChatMessage
+from renderer.messages import ChatMessage
 from renderer.vocabulary import Vocabulary
 
 _PARAMETERS = {
@@ -67,17 +66,14 @@ def fit_writer(template: JinjaTemplate, vocabulary: Vocabulary, named: Dialect |
         lists_tools="probe_tool" in listing and explains_calls,
         wants_short_ids=not try_writing(writer, [QUESTION, *tool_round("call_of_any_length")], TOOLS),
         wants_full_tools=not try_writing(writer, [QUESTION], [bare_tool]),
-        reasoning_field=_find_reasoning_field(writer),
+        reads_thinking_parts=_reads_thinking_parts(writer),
     )
 
 
 def drops_reasoning(writer: Writer, before_role: str) -> bool:
     """Whether the template leaves out a turn's reasoning once a message of this role follows it."""
-    if before_role == "tool":
-        turns = [_thinking_call(writer.reasoning_field), tool_round("probe0001")[1]]
-    else:
-        turns = [ChatMessage("assistant", ANSWER.content, _THOUGHT, writer.reasoning_field), FOLLOW_UP]
-    return _THOUGHT not in try_writing(writer, [QUESTION, *turns], TOOLS if before_role == "tool" else [])
+    turn, following = tool_round("probe0001") if before_role == "tool" else (ANSWER, FOLLOW_UP)
+    return _THOUGHT not in try_writing(writer, [QUESTION, _with_thought(turn), following])
 
 
 def _fit_calls(writer: Writer, candidates: list[Dialect], trust: bool) -> Writer:
@@ -92,7 +88,7 @@ def _fit_calls(writer: Writer, candidates: list[Dialect], trust: bool) -> Writer
             continue
         printing = printing or attempt
         # The reply starts where the prompt ends, unless the prompt opens reasoning and the history does not.
-        replies = [text[len(os.path.commonprefix([prompt, text])) :], text.rpartition(QUESTION.content)[2]]
+        replies = [text.removeprefix(prompt), text.rpartition(QUESTION.content)[2]]
         for dialect in candidates:
             if any(_reads_back(dialect, reply, turn.calls[0]) for reply in replies):
                 return replace(attempt, dialect=dialect)
@@ -104,15 +100,14 @@ def _reads_back(dialect: Dialect, reply: str, written: ToolCall) -> bool:
     return [(call.name, call.arguments) for call in calls] == [(written.name, written.arguments)]
 
 
-def _find_reasoning_field(writer: Writer) -> str:
-    for field in (*REASONING_FIELDS, REASONING_IN_CONTENT):
-        attempt = replace(writer, reasoning_field=field)
-        for turn in (_thinking_call(field), ChatMessage("assistant", ANSWER.content, _THOUGHT, field)):
-            text = try_writing(attempt, [QUESTION, turn], ask_for_reply=False)
-            if _THOUGHT in text and f"'{_THOUGHT}'" not in text:  # quoted, it is a list printed by accident
-                return field
-    return REASONING_FIELDS[0]
+def _reads_thinking_parts(writer: Writer) -> bool:
+    """True for a template that prints reasoning only when it comes as a part of the content."""
+    messages = [QUESTION, _with_thought(ANSWER)]
+    as_field = try_writing(writer, messages, ask_for_reply=False)
+    as_part = try_writing(replace(writer, reads_thinking_parts=True), messages, ask_for_reply=False)
+    printed_as_a_list = repr(_THOUGHT) in as_part
+    return _THOUGHT in as_part and _THOUGHT not in as_field and not printed_as_a_list
 
 
-def _thinking_call(field: str) -> ChatMessage:
-    return ChatMessage("assistant", "", _THOUGHT, field, tool_round("probe0001")[0].calls)
+def _with_thought(turn: ChatMessage) -> ChatMessage:
+    return ChatMessage(turn.role, turn.content, _THOUGHT, reasoning_is_part=True, calls=turn.calls)

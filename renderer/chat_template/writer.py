@@ -12,7 +12,7 @@ from renderer.chat_template import fallback
 from renderer.chat_template.jinja import JinjaTemplate
 from renderer.dialects.dialect import Dialect
 from renderer.errors import RenderError
-from renderer.messages import REASONING_FIELDS, REASONING_IN_CONTENT, ChatMessage
+from renderer.messages import REASONING_FIELDS, ChatMessage
 from renderer.vocabulary import Vocabulary
 
 
@@ -35,7 +35,7 @@ class Writer:
     wants_arguments_as_text: bool = False
     wants_short_ids: bool = False
     wants_full_tools: bool = False
-    reasoning_field: str = REASONING_FIELDS[0]
+    reads_thinking_parts: bool = False
 
     def write(
         self, messages: Sequence[ChatMessage], tools: Sequence[ToolSchema], ask_for_reply: bool = True
@@ -43,7 +43,7 @@ class Writer:
         """The prompt's text, with control-token text from outside shielded."""
         if tools and not self.calls_are_readable:
             raise RenderError(
-                "the chat template writes tool calls in no known dialect: name one, or add it with register_dialect"
+                "the chat template writes calls in no known dialect: name one, or use register_dialect"
             )
         shielded = [self._shield(message) for message in messages]
         if tools and not self.lists_tools:
@@ -67,7 +67,7 @@ class Writer:
             role=message.role,
             content=shield(message.content, except_for=markup if message.role == "assistant" else ()),
             reasoning=shield(message.reasoning, except_for=markup),
-            reasoning_field=message.reasoning_field,
+            reasoning_is_part=message.reasoning_is_part,
             calls=[
                 ToolCall(shield(call.id), shield(call.name), self._shield_json(call.arguments))
                 for call in message.calls
@@ -92,15 +92,13 @@ class Writer:
             fields["tool_call_id"] = call_id
         if message.calls:
             fields["tool_calls"] = [self._call_as_dict(call) for call in message.calls]
-        if message.reasoning and message.reasoning_field == REASONING_IN_CONTENT == self.reasoning_field:
+        if message.reasoning:
+            fields |= dict.fromkeys(REASONING_FIELDS, message.reasoning)
+        if message.reasoning and message.reasoning_is_part and self.reads_thinking_parts:
             thinking = {"type": "thinking", "thinking": message.reasoning}
             fields["content"] = [thinking, {"type": "text", "text": message.content}]
-        elif message.reasoning and message.reasoning_field == REASONING_IN_CONTENT:
-            fields[self.reasoning_field] = message.reasoning
-        elif message.reasoning:
-            fields[message.reasoning_field] = message.reasoning
         if message.calls and message.content:
-            fields.pop("thinking", None)  # the templates that read this field refuse all three together
+            fields.pop("thinking", None)  # gpt-oss refuses a call with both content and thinking
         return fields
 
     def _call_as_dict(self, call: ToolCall) -> dict[str, Any]:

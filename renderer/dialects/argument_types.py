@@ -19,7 +19,9 @@ _TYPE_NAMES = {
 
 
 def typed_arguments(name: str, texts: dict[str, str], tools: Sequence[ToolSchema]) -> dict[str, Any]:
-    function = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
+    function: dict[str, Any] = next(
+        (tool["function"] for tool in tools if tool["function"]["name"] == name), {}
+    )
     root = _child(function, "parameters")
     properties = _child(root, "properties")
     others = _child(root, "additionalProperties")

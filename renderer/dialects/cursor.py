@@ -7,7 +7,6 @@ from typing import Any
 MAX_DEPTH = 100
 # Up to the next bracket that is outside a string. Anything that JSON cannot hold stops it.
 _TO_NEXT_BRACKET = re.compile(r'(?:[\s,:0-9.+\-Eaeflnrstu]++|"(?:[^"\\]++|\\.)*+")*+([{}\[\]])', re.DOTALL)
-_BEFORE_JSON = re.compile(r"\s*+(?=[{\[])")
 
 
 class Unreadable(Exception):
@@ -18,7 +17,7 @@ class Cursor:
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
-        self._absent: set[str] = set()
+        self._next_match: dict[str, re.Match[str] | None] = {}
 
     @property
     def at_end(self) -> bool:
@@ -40,11 +39,11 @@ class Cursor:
         return match
 
     def find(self, pattern: str) -> re.Match[str] | None:
-        """The next match, without moving. A pattern that was not found is never searched for again."""
-        match = None if pattern in self._absent else re.compile(pattern).search(self.text, self.position)
-        if not match:
-            self._absent.add(pattern)
-        return match
+        """The next match, without moving. No stretch of text is searched twice for the same pattern."""
+        known = self._next_match.get(pattern)
+        if pattern not in self._next_match or (known and known.start() < self.position):
+            self._next_match[pattern] = re.compile(pattern).search(self.text, self.position)
+        return self._next_match[pattern]
 
     def text_before(self, pattern: str) -> str:
         """Moves to the start of the next match, or to the end if there is none."""
@@ -63,7 +62,7 @@ class Cursor:
     def json(self) -> Any:
         """Reads an object or array."""
         # The decoder gets only this value: its errors count lines from the start of what it is given.
-        start = end = self.expect(_BEFORE_JSON.pattern).end()
+        start = end = self.expect(r"\s*+(?=[{\[])").end()
         depth = 0
         while depth <= MAX_DEPTH and (step := _TO_NEXT_BRACKET.match(self.text, end)):
             end = step.end()

@@ -25,7 +25,7 @@ class Harmony(Dialect):
             header = cursor.text_before(f"{_BODY_START}|{_SEGMENT_END}")
             has_body = cursor.accept(_BODY_START)
             recipient = _RECIPIENT.search(header)
-            if not has_body and "<|channel|>" not in header and "to=functions" not in header:
+            if not has_body and "<|channel|>" not in header and not header.lstrip().startswith("to="):
                 answers.append(header)  # text with no header at all
             elif recipient:
                 self._read_call(recipient[1], cursor, parsed)
