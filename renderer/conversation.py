@@ -4,7 +4,6 @@ Turns form a tree: each stores only the ids that it adds to its parent.
 """
 
 import json
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -22,7 +21,7 @@ class _Turn:
     parent: "_Turn | None"
     index: int
     """Where its reply stands in the history."""
-    added_ids: "array[int]"
+    added_ids: list[int]
     """Its prompt's ids after the parent's, then its sampled ids."""
     stop_id: int | None
     reasoning_is_open: bool
@@ -48,7 +47,7 @@ class _Pending:
     node: HistoryNode
     index: int
     tools: list[ToolSchema]
-    added_ids: "array[int]"
+    added_ids: list[int]
     reasoning: dict[int, str]
     holds_reasoning: bool
 
@@ -73,6 +72,7 @@ class Conversation:
         self._call_ids: set[str] = set()
         self._latest_turn: _Turn | None = None
         self._latest_ids: list[int] = []  # spares the usual case from joining every turn's ids again
+        self._id_objects: dict[int, int] = {}
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] | None = None) -> Prompt:
         """The prompt for the reply to this whole history. It need not be finished."""
@@ -96,9 +96,8 @@ class Conversation:
             holds_reasoning = bool(message.reasoning) or (
                 holds_reasoning and not self._drops_reasoning(message)
             )
-        pending = _Pending(
-            parent, path[-1], len(history), schemas, array("q", added), reasoning, holds_reasoning
-        )
+        added = self._interned(added)
+        pending = _Pending(parent, path[-1], len(history), schemas, added, reasoning, holds_reasoning)
         ids = self._ids_through(parent) + added
         return Prompt(ids, parent.number if parent else None, len(ids) - len(added), pending)
 
@@ -111,7 +110,7 @@ class Conversation:
             number=self._turn_count,
             parent=pending.parent,
             index=pending.index,
-            added_ids=pending.added_ids + array("q", sampled_ids),
+            added_ids=pending.added_ids + self._interned(sampled_ids),
             stop_id=sampled_ids[-1] if reply.finish == "stop" else None,
             reasoning_is_open=parsed.reasoning_is_open,
             written_call_ids=[call.id for call in parsed.calls],
@@ -146,6 +145,10 @@ class Conversation:
 
     def _drops_reasoning(self, message: ChatMessage) -> bool:
         return message.role in self._renderer._roles_that_drop_reasoning
+
+    def _interned(self, ids: Sequence[int]) -> list[int]:
+        """Copying a list touches every object in it, which is fast only if they are few enough to cache."""
+        return list(map(self._id_objects.setdefault, ids, ids))
 
     def _ids_through(self, turn: _Turn | None) -> list[int]:
         if turn is None:

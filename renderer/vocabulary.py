@@ -48,9 +48,9 @@ class Vocabulary:
     def encode(self, text: str) -> list[int]:
         if not text.isascii():
             text = _SURROGATE.sub("\ufffd", text)
+        if SHIELD not in text:  # only the batch call can skip the offsets, which cost a fifth of the time
+            return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        if SHIELD not in text:
-            return encoding.ids
         ids = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token_id in self._control_text and SHIELD in text[start:end]:

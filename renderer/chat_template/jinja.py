@@ -17,6 +17,7 @@ from renderer.model_files import ModelFiles
 from renderer.vocabulary import SHIELD
 
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _ESCAPED_SHIELD = json.dumps(SHIELD).strip('"')
 
 
@@ -25,7 +26,7 @@ class JinjaTemplate:
         if taken := _OWN_VARIABLES.intersection(arguments):
             raise RenderError(f"template_args cannot set {', '.join(sorted(taken))}")
         # Unlike transformers, we let a template change lists, as Kimi's does. It only ever gets copies.
-        environment = SandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -46,6 +47,14 @@ class JinjaTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RenderError(f"the chat template refuses these messages: {error}") from error
+
+
+class _Environment(SandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja reaches `message.role` by way of a caught AttributeError, which is slow."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

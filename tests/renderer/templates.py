@@ -220,7 +220,8 @@ GEMMA4 = Family(
         system="<|turn>system\n{{ m.content }}<turn|>\n",
         user="<|turn>user\n{{ m.content }}<turn|>\n",
         assistant="{% if loop.previtem.role != 'tool' %}<|turn>model\n{% endif %}"
-        "{% if recent and m.reasoning %}<|channel>thought\n{{ m.reasoning }}<channel|>{% endif %}"
+        "{% if recent and m.reasoning_content %}"
+        "<|channel>thought\n{{ m.reasoning_content }}<channel|>{% endif %}"
         "{{ m.content }}"
         + _each_call("<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>")
         + "{% if not m.tool_calls %}<turn|>\n{% elif loop.last %}<|tool_response>{% endif %}",
