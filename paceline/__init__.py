@@ -1,3 +1,8 @@
-from paceline.reply import Reply, ToolCall
+"""Paceline's public API: all that an environment needs. Names that are not listed here are private."""
 
-__all__ = ["Reply", "ToolCall"]
+from paceline.env import Env, RetryableError, Score
+from paceline.episode import Episode, EpisodeLimit, Task
+from paceline.reply import Reply, ToolCall
+from paceline.tools import ToolError
+
+__all__ = ["Env", "Episode", "EpisodeLimit", "Reply", "RetryableError", "Score", "Task", "ToolCall", "ToolError"]

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+from paceline.role import Fatal
+
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["*.safetensors"]
 
 
-class ModelNotFound(Exception):
+class ModelNotFound(Fatal):
     pass
 
 
@@ -58,3 +60,9 @@ def _has_weights(folder: Path) -> bool:
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
         return all((folder / shard).exists() for shard in shards)
     return (folder / "model.safetensors").exists()
+
+
+def text_files(folder: Path) -> list[Path]:
+    """The files that make a folder of weights a whole model: config, tokenizer and chat template."""
+    found = (path for pattern in _TEXT_FILES for path in folder.glob(pattern))
+    return [path for path in found if not path.name.endswith(".index.json")]

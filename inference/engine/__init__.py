@@ -1,0 +1,1 @@
+"""The embedded engine: a small server of vLLM's protocol over transformers models."""

@@ -1,0 +1,38 @@
+"""A worker's process: `python -m inference.engine CONFIG_JSON INDEX`."""
+
+import asyncio
+import logging
+import signal
+import sys
+
+import uvloop
+from aiohttp import web
+
+from inference.engine.engine import Engine
+from inference.engine.routes import application
+from paceline.config.schema import Config
+from paceline.hub import model_folder
+from paceline.listening import listen
+from paceline.models.loading import compute_dtype, load_model, pick_device
+from paceline.role import run_role
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import register
+
+log = logging.getLogger(__name__)
+
+
+async def serve(config: Config, index: int) -> None:
+    inference = config.inference
+    device = pick_device(-1 - index)  # the trainer's ranks count up from the first GPU
+    model = load_model(model_folder(config.model.name), compute_dtype(config.model, device)).to(device)
+    engine = Engine(model, config.model.max_length, inference.cache_tokens)
+    runner = web.AppRunner(application(engine, config.model.name), handler_cancellation=True, access_log=None)
+    url = await listen(runner, inference.host, inference.port and inference.port + index, "inference.port")
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, engine.call, engine.close)
+    register(RunFolder(config.run.dir), "worker", url=url)
+    log.info("serving %s at %s", config.model.name, url)
+    await asyncio.to_thread(engine.loop)
+
+
+if __name__ == "__main__":
+    run_role(lambda config: uvloop.run(serve(config, int(sys.argv[2]))))

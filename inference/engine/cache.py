@@ -1,0 +1,39 @@
+"""The keys and values of every cached token, by layer and slot."""
+
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+_SHARE_OF_FREE_MEMORY = {"cpu": 0.1, "cuda": 0.3}
+_MAX_DEFAULT_TOKENS = 1 << 20
+
+
+class Cache:
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.row_slots = torch.empty(0, dtype=torch.long)
+        """Where the tokens of the current pass go."""
+
+    def exchange(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self._layers:
+            self._layers[layer] = (self._empty_like(keys), self._empty_like(values))
+        all_keys, all_values = self._layers[layer]
+        return all_keys.index_copy_(0, self.row_slots, keys), all_values.index_copy_(0, self.row_slots, values)
+
+    def _empty_like(self, row: Tensor) -> Tensor:
+        return row.new_empty((self._capacity, *row.shape[1:]))
+
+
+def default_capacity(model: Any, max_length: int) -> int:
+    """A share of the free memory that leaves room for a trainer on the same device."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    per_token = 2 * config.num_hidden_layers * heads * size * model.dtype.itemsize
+    on_gpu = model.device.type == "cuda"
+    free = torch.cuda.mem_get_info(model.device)[0] if on_gpu else psutil.virtual_memory().available
+    fits = int(free * _SHARE_OF_FREE_MEMORY[model.device.type] / per_token)
+    return max(max_length, min(fits, _MAX_DEFAULT_TOKENS))

@@ -1,0 +1,142 @@
+"""The decode loop. One thread owns the model; all else reaches it as commands, run between passes."""
+
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from inference.engine.cache import Cache, default_capacity
+from inference.engine.sampling import sample
+from inference.engine.scheduler import Batch, Scheduler
+from inference.engine.sequence import Sequence
+from inference.engine.weights import reload_weights
+from inference.protocol import INITIAL_LABEL, PauseMode
+from paceline.models.attention import tree_logits
+from paceline.models.blocks import tree_layout
+from paceline.models.loading import checksum, weight_tensors
+
+T = TypeVar("T")
+
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+# Requests come in bursts, and a pass costs much the same for one as for many.
+_GATHER_GAP_S = 0.004
+_GATHER_LIMIT_S = 0.1
+
+
+class Engine:
+    def __init__(self, model: Any, max_length: int, cache_tokens: int | None = None) -> None:
+        self.model = model
+        self.max_length = max_length
+        self.vocabulary_size: int = model.get_input_embeddings().weight.shape[0]
+        eos = model.generation_config.eos_token_id
+        self.eos_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
+        self.label = INITIAL_LABEL
+        self.pause_mode: PauseMode | None = None
+        self.generated_tokens = 0
+        self.computed_tokens = 0
+        capacity = cache_tokens or default_capacity(model, max_length)
+        self.scheduler = Scheduler(capacity, _BATCH_TOKENS[model.device.type])
+        self._cache = Cache(capacity)
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._closed = False
+
+    def call(self, command: Callable[..., T], *args: Any) -> "Future[T]":
+        """Runs `command` on the engine's thread. The only method for other threads."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # once given, a command runs even if its caller has gone
+
+        def run() -> None:
+            try:
+                future.set_result(command(*args))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._commands.put(run)
+        return future
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def loop(self) -> None:
+        with torch.inference_mode():
+            while not self._closed:
+                self._take_commands()
+                if self._can_step:
+                    self._step(self.scheduler.next_batch())
+
+    def close(self) -> None:
+        self.abort(lambda sequence: True)
+        self._closed = True
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting.append(sequence)
+
+    def abort(self, chosen: Callable[[Sequence], bool]) -> int:
+        doomed = list(filter(chosen, [*self.scheduler.running, *self.scheduler.waiting]))
+        for sequence in doomed:
+            sequence.finish_reason = "abort"
+            self._end(sequence)
+        return len(doomed)
+
+    def set_pause(self, mode: PauseMode | None) -> None:
+        self.pause_mode = mode
+        if mode == "abort":
+            self.abort(lambda sequence: True)
+
+    def set_label(self, label: str) -> None:
+        self.label = label
+
+    def load(self, folder: Path) -> None:
+        self.scheduler.forget_cache()
+        reload_weights(self.model, folder)
+
+    def checksums(self) -> dict[str, str]:
+        return {name: checksum(tensor) for name, tensor in weight_tensors(self.model).items()}
+
+    @property
+    def _can_step(self) -> bool:
+        return self.has_requests and self.pause_mode in (None, "wait")
+
+    def _take_commands(self) -> None:
+        was_idle = not self._can_step
+        if was_idle:
+            self._commands.get()()
+        deadline = time.monotonic() + _GATHER_LIMIT_S
+        while True:
+            gathering = was_idle and self._can_step and time.monotonic() < deadline
+            try:
+                command = self._commands.get(gathering, _GATHER_GAP_S)
+            except queue.Empty:
+                return
+            command()
+
+    def _step(self, batch: Batch) -> None:
+        if not batch.rows:  # the pass went to making room
+            return
+        device = self.model.device
+        wanted = sorted({row for _, row, *_ in (*batch.sampled, *batch.scored)})
+        index_of = {row: index for index, row in enumerate(wanted)}
+        self._cache.row_slots = torch.tensor([node.slot for node in batch.rows], device=device)
+        logits = tree_logits(
+            self.model,
+            torch.tensor([node.token for node in batch.rows], device=device),
+            tree_layout(batch.runs, device, self._cache),
+            torch.tensor(wanted, dtype=torch.long, device=device),
+        )
+        self.computed_tokens += len(batch.rows)
+        self.generated_tokens += len(batch.sampled)
+        for sequence, row, token in batch.scored:
+            sequence.prompt_logprobs.append(logits[index_of[row]].float().log_softmax(-1)[token].item())
+        for sequence, token, logprob in sample(logits, [(each, index_of[row]) for each, row in batch.sampled]):
+            sequence.append(token, logprob, self.label)
+            if sequence.finish_reason:
+                self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        sequence.on_end()

@@ -1,0 +1,125 @@
+"""Continuous batching: decides which tokens the next forward pass computes.
+
+Older sequences go first. When the cache is full the youngest gives up its slots and waits, so the oldest
+can always finish.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from inference.engine.prefix_tree import Node, PrefixTree
+from inference.engine.sequence import Sequence
+from paceline.models.blocks import Run
+
+MAX_SEQUENCES = 256
+"""Also bounds the logits of one pass, which are far larger than any other tensor."""
+
+
+@dataclass
+class Batch:
+    rows: dict[Node, int] = field(default_factory=dict)
+    """The tokens to compute, in order."""
+    runs: list[Run] = field(default_factory=list)
+    sampled: list[tuple[Sequence, int]] = field(default_factory=list)
+    """Sequences that get their next token, and the row to draw it from."""
+    scored: list[tuple[Sequence, int, int]] = field(default_factory=list)
+    """Sequences that get a prompt token's logprob: the row before it, and the token."""
+
+
+class Scheduler:
+    def __init__(self, cache_tokens: int, batch_tokens: int) -> None:
+        self.tree = PrefixTree(cache_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._batch_tokens = batch_tokens
+
+    def next_batch(self) -> Batch:
+        batch = Batch()
+        index = 0
+        while len(batch.rows) < self._batch_tokens and (index < len(self.running) or self._admit()):
+            if self._make_room(self.running[index]):
+                self._advance(self.running[index], batch)
+                index += 1
+            else:
+                break
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def forget_cache(self) -> None:
+        """Running sequences keep their tokens, and compute them again."""
+        while self.running:
+            self._preempt()
+        self.tree.clear()
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= MAX_SEQUENCES:
+            return False
+        # Leaves a slot for each running sequence's next token, or the newcomer would be preempted at once.
+        if self._slots_needed(self.waiting[0]) + len(self.running) > self.tree.available:
+            return False
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _slots_needed(self, sequence: Sequence) -> int:
+        node = self._tip(sequence)
+        for position in range(len(sequence.path), len(sequence.tokens)):
+            child = node.children.get(sequence.tokens[position])
+            if child is None or not child.users:
+                return len(sequence.tokens) - position
+            node = child
+        return 0
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        while self._slots_needed(sequence) > self.tree.available:
+            if self._preempt() is sequence:
+                return False
+        return True
+
+    def _advance(self, sequence: Sequence, batch: Batch) -> None:
+        node, last = self._tip(sequence), len(sequence.tokens) - 1
+        first_wanted = sequence.first_wanted_logits
+        computed = []
+        for position in range(len(sequence.path), last + 1):
+            if len(batch.rows) >= self._batch_tokens:
+                break
+            if first_wanted <= position < last and len(batch.scored) >= MAX_SEQUENCES:
+                break
+            token = sequence.tokens[position]
+            known = node.children.get(token)
+            if known:
+                self.tree.hold(known)
+            node = known or self.tree.add(node, token)
+            sequence.path.append(node)
+            sequence.slots.append(node.slot)
+            if not known or (position >= first_wanted and node not in batch.rows):
+                batch.rows[node] = len(batch.rows)
+                computed.append(position)
+            elif not sequence.logprobs:
+                sequence.cached_tokens = position + 1
+            if position == last:
+                batch.sampled.append((sequence, batch.rows[node]))
+            elif position >= first_wanted:
+                batch.scored.append((sequence, batch.rows[node], sequence.tokens[position + 1]))
+        if computed:
+            batch.runs.append(Run(np.array(sequence.slots), np.array(computed)))
+
+    def _tip(self, sequence: Sequence) -> Node:
+        return sequence.path[-1] if sequence.path else self.tree.root(sequence.salt)
+
+    def _preempt(self) -> Sequence:
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.tree.release(sequence.path)
+        sequence.path.clear()
+        del sequence.slots[:]

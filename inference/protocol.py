@@ -1,0 +1,90 @@
+"""The bodies of the vLLM routes that Paceline uses. Both sides ignore fields that they do not know."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+GENERATE = "/inference/v1/generate"
+REQUEST_ID_PREFIX = "generate-tokens-"
+INITIAL_LABEL = "default"
+"""A worker's weight version before anyone has set one."""
+LOWEST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON cannot carry."""
+
+FinishReason = Literal["stop", "length", "abort"]
+PauseMode = Literal["abort", "wait", "keep"]
+
+
+class SamplingParams(msgspec.Struct, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    n: int = 1
+    seed: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    stop_token_ids: list[int] | None = None
+    stop: list[str] | str | None = None
+    ignore_eos: bool = False
+
+
+class GenerateRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
+    token_ids: list[int]
+    sampling_params: SamplingParams
+    request_id: str | None = None
+    cache_salt: str | None = None
+    stream: bool = False
+
+
+class TokenLogprob(msgspec.Struct):
+    token_id: int
+    logprob: float
+
+
+class Logprobs(msgspec.Struct):
+    content: list[TokenLogprob] = []
+
+
+class VersionSpan(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
+class Choice(msgspec.Struct, kw_only=True):
+    index: int = 0
+    token_ids: list[int]
+    logprobs: Logprobs | None = None
+    finish_reason: str
+    stop_reason: int | str | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+
+class PromptLogprob(msgspec.Struct):
+    logprob: float
+
+
+class PromptTokensDetails(msgspec.Struct):
+    cached_tokens: int | None = 0
+
+
+class Usage(msgspec.Struct, kw_only=True):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+
+
+class GenerateReply(msgspec.Struct, kw_only=True):
+    request_id: str
+    choices: list[Choice]
+    usage: Usage
+    prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None
+
+
+class ModelCard(msgspec.Struct, kw_only=True):
+    id: str
+    object: str = "model"
+    max_model_len: int | None = None

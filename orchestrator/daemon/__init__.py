@@ -1,0 +1,1 @@
+"""The asyncio shell around the planner: runners, workers, the trainer link and HTTP."""

@@ -1,0 +1,13 @@
+"""The names that workers carry for their weights. They hold the run's id, so runs cannot be confused."""
+
+RELEASED = "released"
+"""A worker that a run has left: free for another, but with weights that are not the base model's."""
+
+
+def label(run_id: str, version: int) -> str:
+    return f"{run_id}-{version}"
+
+
+def version_of(text: str, run_id: str) -> int | None:
+    owner, _, version = text.rpartition("-")
+    return int(version) if owner == run_id and version.isdecimal() else None

@@ -1,0 +1,1 @@
+"""The record of a run: every group, step and eval."""

@@ -1,0 +1,35 @@
+"""A group's row in the ledger. Its episodes and tokens are in a file of their own."""
+
+from typing import Literal
+
+import msgspec
+
+from paceline.episode import Split
+from paceline.records import GroupSummary
+
+Status = Literal["admitted", "finished", "batched", "trained", "evaluated", "dropped"]
+
+
+class Group(msgspec.Struct, kw_only=True):
+    id: int
+    split: Split
+    env: str
+    draw: int
+    """How many groups of this env came before: in the run, or for an eval, in its lease."""
+    task_index: int
+    size: int
+    version: int
+    """No token of a training group is older. Every token of an eval group is from exactly this."""
+    status: Status = "admitted"
+    playing: bool = False
+    losses: int = 0
+    """How often it was in flight at a crash."""
+    task_id: str | None = None
+    step: int | None = None
+    place: int | None = None
+    """Its index among the groups that the trainer gets for `step`."""
+    reason: str | None = None
+    summary: GroupSummary | None = None
+
+    def drop(self, reason: str) -> None:
+        self.status, self.reason, self.playing = "dropped", reason, False

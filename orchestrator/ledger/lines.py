@@ -1,0 +1,110 @@
+"""The lines of metrics.jsonl and evals.jsonl, computed from the ledger's groups."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from orchestrator.ledger.group import Group
+from paceline.records import GroupSummary
+from paceline.runfolder.versions import StepResult
+
+_Z_95 = 1.959964
+
+
+class StepLine(StepResult, kw_only=True):
+    step: int
+    reward: float | None
+    reward_by_env: dict[str, float | None]
+    groups: dict[str, int]
+    """How many were trained, and how many dropped for each reason."""
+    staleness_mean: float | None
+    staleness_max: int | None
+    episodes: int
+    errors: int
+    truncated: int
+    malformed_tool_calls: int
+    first_error: str | None
+    elapsed_s: float
+
+
+class EvalLine(msgspec.Struct, kw_only=True):
+    env: str
+    version: int
+    score: float
+    score_completed: float | None
+    ci95: tuple[float, float]
+    episodes: int
+    errors: int
+    truncated: int
+    malformed_tool_calls: int
+    first_error: str | None
+    elapsed_s: float
+
+
+def step_line(step: int, result: StepResult, groups: list[Group], elapsed_s: float) -> StepLine:
+    oldest = (each.oldest_version for each in _summaries(groups))
+    staleness = [step - 1 - version for version in oldest if version is not None]
+    return StepLine(
+        step=step,
+        reward=_mean_reward(groups),
+        reward_by_env={
+            env: _mean_reward(group for group in groups if group.env == env)
+            for env in sorted({group.env for group in groups})
+        },
+        groups=dict(Counter(group.reason or group.status for group in groups)),
+        staleness_mean=statistics.fmean(staleness) if staleness else None,
+        staleness_max=max(staleness, default=None),
+        elapsed_s=round(elapsed_s, 3),
+        **_counts(groups),
+        **msgspec.structs.asdict(result),
+    )
+
+
+def eval_line(env: str, version: int, groups: list[Group], elapsed_s: float) -> EvalLine:
+    by_task = [statistics.fmean(reward or 0.0 for reward in each.rewards) for each in _summaries(groups)]
+    return EvalLine(
+        env=env,
+        version=version,
+        score=statistics.fmean(by_task),
+        score_completed=_mean_reward(groups),
+        ci95=interval(by_task),
+        elapsed_s=round(elapsed_s, 3),
+        **_counts(groups),
+    )
+
+
+def interval(scores: list[float]) -> tuple[float, float]:
+    """95% for the mean. Wilson's for pass or fail, where the normal one would claim certainty at 0 and 1."""
+    n, mean = len(scores), statistics.fmean(scores)
+    if set(scores) <= {0.0, 1.0}:
+        pull = _Z_95**2 / n
+        centre = (mean + pull / 2) / (1 + pull)
+        reach = math.sqrt(pull * mean * (1 - mean) + pull**2 / 4) / (1 + pull)
+        return max(0.0, min(mean, centre - reach)), min(1.0, max(mean, centre + reach))
+    reach = _Z_95 * statistics.stdev(scores) / math.sqrt(n) if n > 1 else 0.0
+    return mean - reach, mean + reach
+
+
+def _summaries(groups: Iterable[Group]) -> list[GroupSummary]:
+    """A group that was dropped unplayed counts as failed."""
+    return [group.summary or GroupSummary(rewards=[None] * group.size) for group in groups]
+
+
+def _mean_reward(groups: Iterable[Group]) -> float | None:
+    rewards = [reward for each in _summaries(groups) for reward in each.rewards if reward is not None]
+    return statistics.fmean(rewards) if rewards else None
+
+
+def _counts(groups: list[Group]) -> dict[str, Any]:
+    summaries = _summaries(groups)
+    return {
+        "episodes": sum(len(each.rewards) for each in summaries),
+        "errors": sum(each.rewards.count(None) for each in summaries),
+        "truncated": sum(each.truncated for each in summaries),
+        "malformed_tool_calls": sum(each.malformed for each in summaries),
+        "first_error": next((each.first_error for each in summaries if each.first_error), None),
+    }

@@ -1,0 +1,56 @@
+"""A group's episodes: their file, and the samples that the trainer gets from them."""
+
+import msgspec
+
+from paceline.arrays import count, pack_floats, pack_ints
+from paceline.records import EpisodeRecord, GroupRecord, prompt_ids
+from paceline.role import Fatal
+from paceline.runfolder.layout import RunFolder
+from paceline.wire import Sample
+
+
+def read_record(folder: RunFolder, group_id: int) -> GroupRecord:
+    path = folder.group(group_id)
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=GroupRecord)
+    except (FileNotFoundError, msgspec.DecodeError) as error:
+        raise Fatal(f"{path} is missing or damaged: {error}") from None
+
+
+def samples_of(record: GroupRecord) -> list[Sample]:
+    return [sample for episode in record.episodes for sample in _branches(episode)]
+
+
+def _branches(episode: EpisodeRecord) -> list[Sample]:
+    """One sample for each branch of the history. A turn that branches share takes loss in only one."""
+    if episode.advantage is None:
+        return []
+    turns, samples = episode.turns, []
+    owed = {index for index, turn in enumerate(turns) if turn.trained}
+    while owed:
+        last = max(owed)
+        token_ids = prompt_ids(turns, last) + turns[last].token_ids
+        positions: list[int] = []
+        temperatures: list[float] = []
+        logprobs = b""
+        end = count(token_ids)
+        index: int | None = last
+        while index is not None:
+            turn = turns[index]
+            start = end - count(turn.token_ids)
+            if index in owed:
+                owed.remove(index)
+                positions += range(start, end)
+                temperatures += [turn.temperature] * (end - start)
+                logprobs += turn.logprobs
+            end, index = start - count(turn.new_prompt_ids), turn.parent
+        samples.append(
+            Sample(
+                token_ids=token_ids,
+                loss_positions=pack_ints(positions),
+                logprobs=logprobs,
+                temperatures=pack_floats(temperatures),
+                advantage=episode.advantage,
+            )
+        )
+    return samples

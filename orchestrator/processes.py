@@ -1,0 +1,55 @@
+"""Starts Python children, and ends them with all that they started.
+
+A child's environment gets a unique mark, which its descendants inherit even if they leave its session.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import uuid
+
+import psutil
+
+_MARKS = "PACELINE_MARKS"
+_PATIENCE_S = 10
+
+
+def python_command(module: str, *arguments: object) -> list[str]:
+    """With `-P`, a user's own trainer.py or inference.py cannot shadow our packages."""
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def new_mark() -> str:
+    return uuid.uuid4().hex
+
+
+def marked_environment(*marks: str) -> dict[str, str]:
+    return {**os.environ, _MARKS: " ".join([*os.environ.get(_MARKS, "").split(), *marks])}
+
+
+def kill_family(mark: str, leader: int | None = None) -> None:
+    """`leader` is the marked child's id. Its process group also holds descendants with a wiped environment."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        family = _family(mark)
+        if leader:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(leader, signal.SIGKILL)
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if not family or time.monotonic() > deadline:
+            return
+        time.sleep(0.02)
+
+
+def _family(mark: str) -> set[psutil.Process]:
+    family = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process not in family and mark in process.environ().get(_MARKS, ""):
+                family.add(process)
+                family.update(process.children(recursive=True))
+    return family

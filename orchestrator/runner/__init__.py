@@ -1,0 +1,1 @@
+"""The processes that play groups: user env code, the renderer client and the gateway."""

@@ -1,0 +1,109 @@
+"""A runner's process: `python -m orchestrator.runner CONFIG_JSON SOCKET_FD`. It ends with its socket."""
+
+import asyncio
+import datetime
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+
+import msgspec
+import uvloop
+
+from inference.client import http_session
+from orchestrator.runner import messages
+from orchestrator.runner.advantages import conclude
+from orchestrator.runner.envs import LiveEnv, live_envs
+from orchestrator.runner.group import play_group
+from orchestrator.runner.rendering import load_renderer
+from orchestrator.runner.router import Lane, Router
+from orchestrator.runner.session import Session, Terms
+from paceline.config.schema import Config
+from paceline.episode import Split
+from paceline.role import Fatal, run_role
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import register
+
+_MAX_HEARTBEAT_GAP_S = 1.0
+
+
+class Runner:
+    def __init__(self, config: Config, channel: messages.Channel) -> None:
+        self._config, self._channel = config, channel
+        self._envs: dict[tuple[Split, str], LiveEnv] = {}
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        folder = RunFolder(self._config.run.dir)
+        register(folder, "runner")
+        identity = folder.identity()
+        first_day = datetime.datetime.fromtimestamp(identity.created_at, datetime.UTC).date()
+        self._renderer = load_renderer(self._config, first_day)
+        http = await stack.enter_async_context(http_session())
+        self._router = Router(http, identity.id, list(self._renderer.stop_ids))
+        self._envs = await stack.enter_async_context(live_envs(self._config))
+        facts = [
+            messages.EnvFacts(split, name, len(live.tasks), bool(live.env.max_concurrency))
+            for (split, name), live in self._envs.items()
+        ]
+        self._channel.send(messages.Ready(facts))
+
+    async def serve(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            tasks = {group.create_task(self._beat())}
+            while message := await self._channel.receive():
+                if isinstance(message, messages.Workers):
+                    self._router.update(message.versions)
+                else:
+                    tasks.add(task := group.create_task(self._play(message)))
+                    task.add_done_callback(tasks.discard)
+            for task in tasks:
+                task.cancel()
+
+    async def _beat(self) -> None:
+        """Sent from the event loop, so that an env which blocks the loop silences it."""
+        while True:
+            self._channel.send(messages.Heartbeat())
+            await asyncio.sleep(min(_MAX_HEARTBEAT_GAP_S, self._config.orchestrator.silence_s / 4))
+
+    async def _play(self, job: messages.Play) -> None:
+        live = self._envs[job.split, job.env]
+        terms = Terms(
+            renderer=self._renderer,
+            router=self._router,
+            lane=Lane(job.version, exact=job.split == "eval"),
+            sampling=self._config.sampling(live.config),
+            max_length=self._config.model.max_length,
+            max_turns=live.config.max_turns or live.env.max_turns,
+            is_training=job.split == "train",
+        )
+
+        @contextmanager
+        def open_session(seed: int) -> Iterator[Session]:
+            yield Session(terms, seed)
+
+        def on_task(task_id: str) -> None:
+            self._channel.send(messages.Started(job.group_id, task_id))
+
+        record = await play_group(job, live, open_session, on_task)
+        summary = conclude(record, job.split)
+        self._channel.send(messages.Finished(job.group_id, summary, msgspec.msgpack.encode(record)))
+
+
+async def main(config: Config, descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)  # or an env's child would keep it open after we die
+    streams = await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor))
+    channel = messages.Channel(*streams, messages.ToRunner)
+    runner = Runner(config, channel)
+    async with AsyncExitStack() as stack:
+        try:
+            await runner.start(stack)
+        except Fatal as error:
+            channel.send(messages.CannotStart(str(error)))
+            await channel.receive()
+        else:
+            await runner.serve()
+
+
+if __name__ == "__main__":
+    run_role(lambda config: uvloop.run(main(config, int(sys.argv[2]))))

@@ -1,0 +1,121 @@
+"""Plays one episode: set-up, play, scoring and clean-up, each with its deadline."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsFloat
+
+from orchestrator.runner.envs import LiveEnv
+from orchestrator.runner.session import Session
+from paceline.env import RetryableError, Score
+from paceline.episode import Episode, Split, Task
+from paceline.hooks import call_hook
+from paceline.records import EpisodeRecord
+
+log = logging.getLogger(__name__)
+
+# A hook may call sys.exit, or leak the cancellation of a task of its own.
+HOOK_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+
+
+class Attempt:
+    def __init__(self, live: LiveEnv, task: Task, split: Split, session: Session) -> None:
+        self._live, self._session = live, session
+        self.episode = Episode(task, split, session)
+        self.record = EpisodeRecord(turns=session.turns, started_at=time.time())
+        self.is_retryable = False
+
+    async def run(self) -> None:
+        """Never raises for the env's faults: they go in the record."""
+        env, limits, timing = self._live.env, self._live.config, self.record.timing
+        with self._timed("total_s"):
+            try:
+                with self._timed("setup_s"):
+                    await within(limits.setup_timeout_s, "setup", env.setup, self.episode)
+                await self._play()
+                with self._timed("scoring_s"):
+                    score = await within(limits.score_timeout_s, "score", env.score, self.episode)
+                if self._session.failure:
+                    raise self._session.failure
+                self.set_score(score)
+            except HOOK_ERRORS as error:
+                self.is_retryable = isinstance(error, RetryableError)
+                self.record.fail(describe(error, f"task {self.episode.task.id}"))
+            finally:
+                self._session.close()
+                await self._clean_up()
+        timing.model_s, timing.env_s = self._session.model_s, sum(turn.env_s for turn in self.record.turns)
+        timing.generation_s = timing.model_s + timing.env_s
+        timing.overhead_s = timing.total_s - timing.setup_s - timing.generation_s - timing.scoring_s
+
+    def set_score(self, score: float | Score) -> None:
+        reward, parts = (score.reward, score.parts) if isinstance(score, Score) else (score, {})
+        if not (isinstance(reward, SupportsFloat) and math.isfinite(reward)):
+            raise ValueError(f"a reward must be a finite number, not {reward!r}")
+        self.episode.metrics.update(parts)
+        for name, value in self.episode.metrics.items():
+            if not isinstance(value, SupportsFloat):
+                raise ValueError(f"metric {name!r} must be a number, not {value!r}")
+            self.record.metrics[str(name)] = float(value)
+        self.record.reward = self.episode.reward = float(reward)
+
+    async def _play(self) -> None:
+        session = self._session
+        try:
+            async with session.clock.limit(self._live.config.timeout_s):
+                await call_hook(self._live.env.play, self.episode)
+        except Exception:
+            if not (session.limit or session.failure):
+                raise
+        finally:
+            session.end_env_time()
+            session.cancel_chats()
+        if session.failure:
+            raise session.failure
+        if session.clock.ran_out:
+            self.episode.stop = "timeout"
+        elif session.limit:
+            self.episode.stop = session.limit.stop
+        elif session.reply.finish == "length":
+            self.episode.stop = "length"
+        self.record.stop = self.episode.stop
+
+    async def _clean_up(self) -> None:
+        """The episode is already scored, so a fault here is counted but costs it nothing."""
+        try:
+            await within(self._live.config.cleanup_timeout_s, "clean-up", self.episode.stack.aclose)
+        except Exception as error:
+            describe(error, f"the clean-up of task {self.episode.task.id}")
+            self.record.metrics["cleanup_failed"] = 1.0
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            setattr(self.record.timing, name, time.perf_counter() - started)
+
+
+async def within(seconds: float, stage: str, hook: Callable[..., Any], *args: Any) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as timeout:
+            return await call_hook(hook, *args)
+    except TimeoutError:
+        if timeout.expired():
+            raise TimeoutError(f"{stage} took longer than {seconds:g} s") from None
+        raise
+
+
+def describe(error: BaseException, what: str) -> str:
+    """Logs the traceback and gives one line for the record. Passes our own cancellation on."""
+    task = asyncio.current_task()
+    if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+        raise error
+    log.warning("%s failed", what, exc_info=error)
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()

@@ -1,0 +1,84 @@
+"""Builds the config's envs. Those with the same class and arguments share one instance."""
+
+import asyncio
+import inspect
+import logging
+import traceback
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.user_code import NotFound, load_named
+from paceline.config.schema import Config, EnvConfig
+from paceline.config.tree import suggestion
+from paceline.env import Env
+from paceline.envs import BUILT_IN
+from paceline.episode import Split, Task
+from paceline.hooks import call_hook
+from paceline.role import Fatal
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LiveEnv:
+    env: Env
+    config: EnvConfig
+    tasks: Sequence[Task]
+    seat: AbstractAsyncContextManager[Any]
+    """Held while an episode runs."""
+
+
+def env_class(reference: str) -> type[Env]:
+    if ":" not in reference and reference not in BUILT_IN:
+        hint = suggestion(reference, BUILT_IN) or f"; the built-in envs are {', '.join(BUILT_IN)}"
+        raise NotFound(f'{reference} is not built in, nor "file.py:Class" or "package.module:Class"{hint}')
+    found = load_named(BUILT_IN.get(reference, reference))
+    if not (isinstance(found, type) and issubclass(found, Env)):
+        raise NotFound(f"{reference} is not a subclass of paceline.Env")
+    return found
+
+
+@asynccontextmanager
+async def live_envs(config: Config) -> AsyncIterator[dict[tuple[Split, str], LiveEnv]]:
+    built: list[LiveEnv] = []
+    async with AsyncExitStack() as stack:
+        for (split, name), settings in config.envs().items():
+            same = (each for each in built if (each.config.env, each.config.args) == (settings.env, settings.args))
+            try:
+                twin = next(same, None)
+                env, seat = (twin.env, twin.seat) if twin else await _start(settings, stack)
+                built.append(LiveEnv(env, settings, await _tasks(env, split), seat))
+            except Fatal as error:
+                raise Fatal(f"{split}.envs.{name}: {error}") from None
+            except Exception:
+                raise Fatal(f"{split}.envs.{name} could not start:\n{traceback.format_exc().strip()}") from None
+        yield dict(zip(config.envs(), built, strict=True))
+
+
+async def _start(settings: EnvConfig, stack: AsyncExitStack) -> tuple[Env, AbstractAsyncContextManager[Any]]:
+    env = env_class(settings.env)(**settings.args)
+    await call_hook(env.start)
+    stack.push_async_callback(_close, env)
+    return env, asyncio.Semaphore(env.max_concurrency) if env.max_concurrency else nullcontext()
+
+
+async def _tasks(env: Env, split: Split) -> Sequence[Task]:
+    tasks = env.tasks(split)
+    if inspect.isawaitable(tasks):
+        tasks = await tasks
+    if not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):
+        raise Fatal(f"tasks({split!r}) must give a list, or anything with __len__ and __getitem__")
+    if not len(tasks):
+        raise Fatal(f"tasks({split!r}) is empty")
+    if not isinstance(tasks[0], Task):
+        raise Fatal(f"tasks({split!r}) must hold paceline.Task objects, not {type(tasks[0]).__name__}")
+    return tasks
+
+
+async def _close(env: Env) -> None:
+    try:
+        await call_hook(env.close)
+    except Exception:
+        log.exception("%s.close failed", type(env).__name__)

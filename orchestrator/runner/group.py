@@ -1,0 +1,81 @@
+"""Plays a group's episodes side by side, then lets the env compare them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import msgspec
+
+from orchestrator.runner.attempt import HOOK_ERRORS, Attempt, describe, within
+from orchestrator.runner.envs import LiveEnv
+from orchestrator.runner.messages import Play
+from orchestrator.runner.session import Session
+from paceline.episode import Task
+from paceline.records import EpisodeRecord, GroupRecord
+from paceline.seeds import derive_seed
+
+_RETRY_DELAYS_S = (1, 4)
+
+OpenSession = Callable[[int], AbstractContextManager[Session]]
+
+
+async def play_group(
+    job: Play, live: LiveEnv, open_session: OpenSession, on_task: Callable[[str], None]
+) -> GroupRecord:
+    try:
+        task = live.tasks[job.task_index]
+        on_task(str(task.id))
+        metadata = _as_json(task.info)
+    except HOOK_ERRORS as error:
+        text = describe(error, f"reading task {job.task_index} of {job.env}")
+        return GroupRecord(episodes=[EpisodeRecord(error=text, stop="error") for _ in range(job.size)])
+    attempts = await asyncio.gather(
+        *(_play_episode(job, live, task, open_session, index) for index in range(job.size))
+    )
+    await _score_together(live, [attempt for attempt in attempts if attempt.record.error is None])
+    return GroupRecord(metadata=metadata, episodes=[attempt.record for attempt in attempts])
+
+
+async def _play_episode(job: Play, live: LiveEnv, task: Task, open_session: OpenSession, index: int) -> Attempt:
+    for retries, delay in enumerate((0, *_RETRY_DELAYS_S)):
+        if delay:
+            await asyncio.sleep(delay)
+        async with live.seat:
+            with open_session(derive_seed(job.seed, index)) as session:
+                attempt = Attempt(live, task, job.split, session)
+                await attempt.run()
+        if retries:
+            attempt.record.metrics["retries"] = float(retries)
+        if not attempt.is_retryable:
+            break
+    return attempt
+
+
+async def _score_together(live: LiveEnv, attempts: list[Attempt]) -> None:
+    if not attempts:
+        return
+    started = time.perf_counter()
+    try:
+        episodes = [attempt.episode for attempt in attempts]
+        scores = await within(live.config.score_timeout_s, "score_group", live.env.score_group, episodes)
+        if scores is None:
+            return
+        if len(scores) != len(attempts):
+            raise ValueError(f"score_group gave {len(scores)} rewards for {len(attempts)} episodes")
+        for attempt, score in zip(attempts, scores, strict=True):
+            attempt.set_score(score)
+    except HOOK_ERRORS as error:
+        text = describe(error, "score_group")
+        for attempt in attempts:
+            attempt.record.fail(text)
+    spent = time.perf_counter() - started
+    for attempt in attempts:
+        attempt.record.timing.scoring_s += spent
+        attempt.record.timing.total_s += spent
+
+
+def _as_json(info: dict[str, Any]) -> dict[str, Any]:
+    """What JSON cannot hold is recorded as text."""
+    return dict(msgspec.json.decode(msgspec.json.encode(info, enc_hook=str)))

@@ -1,0 +1,84 @@
+"""What the orchestrator and a runner tell each other, over the socket that they share."""
+
+import asyncio
+import struct
+from typing import Any
+
+import msgspec
+
+from paceline.episode import Split
+from paceline.records import GroupSummary
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Play(msgspec.Struct, tag=True, kw_only=True):
+    group_id: int
+    split: Split
+    env: str
+    task_index: int
+    size: int
+    version: int
+    seed: int
+
+
+class Workers(msgspec.Struct, tag=True):
+    versions: dict[str, int]
+    """By URL, the workers that may get traffic."""
+
+
+class EnvFacts(msgspec.Struct):
+    split: Split
+    env: str
+    tasks: int
+    is_capped: bool
+
+
+class Ready(msgspec.Struct, tag=True):
+    envs: list[EnvFacts]
+
+
+class CannotStart(msgspec.Struct, tag=True):
+    reason: str
+
+
+class Started(msgspec.Struct, tag=True):
+    group_id: int
+    task_id: str
+
+
+class Finished(msgspec.Struct, tag=True):
+    group_id: int
+    summary: GroupSummary
+    record: bytes
+    """An encoded `GroupRecord`, which the orchestrator stores without reading."""
+
+
+class Heartbeat(msgspec.Struct, tag=True):
+    pass
+
+
+ToRunner = Play | Workers
+FromRunner = Ready | CannotStart | Started | Finished | Heartbeat
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
+        self._reader, self._writer = reader, writer
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+
+    def send(self, message: ToRunner | FromRunner) -> None:
+        if not self._writer.is_closing():
+            data = msgspec.msgpack.encode(message)
+            self._writer.writelines([_LENGTH.pack(len(data)), data])
+
+    async def receive(self) -> Any:
+        """None once the other side has gone."""
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return self._decoder.decode(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,125 @@
+"""Sends token ids to a worker that holds a fitting version, and sees the turn through aborts and outages."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from inference.client import WorkerClient, WorkerUnavailable
+from inference.protocol import Choice, GenerateRequest, SamplingParams
+from orchestrator.labels import label, version_of
+from orchestrator.runner.clock import Clock
+from paceline.config.schema import Sampling
+from paceline.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+_RETRY_DELAYS_S = (0.25, 0.5, 1, 2, 4, 8, 16)
+
+
+@dataclass
+class Lane:
+    """Shared by a group's episodes, which stay on one worker for its prefix cache."""
+
+    oldest: int
+    exact: bool = False
+    url: str | None = None
+
+    def accepts(self, version: int | None) -> bool:
+        return version is not None and (version == self.oldest if self.exact else version >= self.oldest)
+
+
+@dataclass
+class Sampled:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+
+class Router:
+    def __init__(self, http: aiohttp.ClientSession, run_id: str, stop_ids: list[int]) -> None:
+        self._http, self._run_id, self._stop_ids = http, run_id, stop_ids
+        self._versions: dict[str, int] = {}
+        self._changed = asyncio.Event()
+        self._requests: defaultdict[str, set[asyncio.Timeout]] = defaultdict(set)
+
+    def update(self, versions: dict[str, int]) -> None:
+        for url in self._versions.keys() - versions.keys():  # a frozen worker would never answer
+            for request in self._requests.pop(url, ()):
+                request.reschedule(0)
+        self._versions = versions
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def generate(self, prompt: list[int], sampling: Sampling, seed: int, lane: Lane, clock: Clock) -> Sampled:
+        """`sampling.max_tokens` must be set, and fit in the context."""
+        assert sampling.max_tokens
+        sampled, delays = Sampled(), iter(_RETRY_DELAYS_S)
+        while True:
+            url = await self._worker_for(lane, clock)
+            done = len(sampled.token_ids)
+            params = SamplingParams(
+                max_tokens=sampling.max_tokens - done,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                seed=derive_seed(seed, done),
+                logprobs=0,
+                stop_token_ids=self._stop_ids,
+            )
+            try:
+                choice = await self._request(url, prompt + sampled.token_ids, params)
+                self._keep(choice, sampled, lane, url)
+                if choice.finish_reason != "abort" or len(sampled.token_ids) >= sampling.max_tokens:
+                    return sampled
+            except WorkerUnavailable as error:
+                if url not in self._versions:  # an outage, which the episode sits out
+                    delays = iter(_RETRY_DELAYS_S)
+                    continue
+                if (delay := next(delays, None)) is None:
+                    raise
+                log.debug("trying again in %s s: %s", delay, error)
+                with clock.stopped():
+                    await asyncio.sleep(delay)
+
+    async def _worker_for(self, lane: Lane, clock: Clock) -> str:
+        while not (lane.url and lane.accepts(self._versions.get(lane.url))):
+            if fitting := [url for url, version in self._versions.items() if lane.accepts(version)]:
+                lane.url = min(fitting, key=lambda url: len(self._requests[url]))
+            else:
+                with clock.stopped():
+                    await self._changed.wait()
+        return lane.url
+
+    async def _request(self, url: str, token_ids: list[int], params: SamplingParams) -> Choice:
+        salt = label(self._run_id, self._versions[url])  # no cached prefix is shared between versions
+        request = GenerateRequest(token_ids=token_ids, sampling_params=params, cache_salt=salt)
+        on_worker = self._requests[url]
+        try:
+            async with asyncio.timeout(None) as handle:
+                on_worker.add(handle)
+                try:
+                    return (await WorkerClient(self._http, url).generate(request)).choices[0]
+                finally:
+                    on_worker.discard(handle)
+        except TimeoutError:
+            raise WorkerUnavailable(f"{url} was taken out of service") from None
+
+    def _keep(self, choice: Choice, sampled: Sampled, lane: Lane, url: str) -> None:
+        """Trusts the worker's labels over our table, which may lag behind a restart."""
+        versions = []
+        for span in choice.weight_versions or ():
+            version = version_of(span.version, self._run_id)
+            if version is None or not lane.accepts(version):
+                raise WorkerUnavailable(f"{url} answered with weights {span.version}, not version {lane.oldest}")
+            versions += [version] * (span.end - span.start)
+        logprobs = [entry.logprob for entry in choice.logprobs.content] if choice.logprobs else []
+        if choice.finish_reason not in ("stop", "length", "abort"):
+            raise WorkerUnavailable(f"{url} ended a request with {choice.finish_reason!r}")
+        if not len(choice.token_ids) == len(logprobs) == len(versions):
+            raise WorkerUnavailable(f"{url} did not give each token a logprob and a weight version")
+        sampled.token_ids += choice.token_ids
+        sampled.logprobs += logprobs
+        sampled.versions += versions

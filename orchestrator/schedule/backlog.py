@@ -1,0 +1,50 @@
+"""The admitted groups of one split that have no result yet: those playing, and those waiting to."""
+
+from collections import deque
+
+from orchestrator.ledger.group import Group
+
+MAX_REPLAYS = 3
+_SUSPECT_LOSSES = 2
+
+
+class Backlog:
+    def __init__(self, max_episodes: int) -> None:
+        self.playing: dict[int, Group] = {}
+        self._waiting: deque[Group] = deque()
+        self._max_episodes = max_episodes
+        self._episodes = 0
+
+    def __len__(self) -> int:
+        return len(self.playing) + len(self._waiting)
+
+    def has_room(self, episodes: int) -> bool:
+        return not self.playing or self._episodes + episodes <= self._max_episodes
+
+    def wait(self, group: Group) -> None:
+        self._waiting.append(group)
+
+    def next_replay(self) -> Group | None:
+        """Groups that were lost twice go one at a time, so one that kills runners takes no other with it."""
+        if not self._waiting:
+            return None
+        suspect_is_playing = any(map(_is_suspect, self.playing.values()))
+        for group in self._waiting:
+            if self.has_room(group.size) and not (suspect_is_playing and _is_suspect(group)):
+                self._waiting.remove(group)
+                return group
+        return None
+
+    def start(self, group: Group) -> None:
+        group.playing = True
+        self.playing[group.id] = group
+        self._episodes += group.size
+
+    def end(self, group: Group) -> None:
+        group.playing = False
+        del self.playing[group.id]
+        self._episodes -= group.size
+
+
+def _is_suspect(group: Group) -> bool:
+    return group.losses >= _SUSPECT_LOSSES

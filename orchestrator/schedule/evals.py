@@ -1,0 +1,80 @@
+"""Evals. Each takes a lease on one version; leases run one at a time, in order, with slots of their own."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from orchestrator.ledger.group import Group
+from orchestrator.ledger.ledger import Ledger
+from orchestrator.schedule.backlog import Backlog
+from paceline.config.schema import Config
+
+
+class Evals:
+    def __init__(self, config: Config, ledger: Ledger, sizes: Mapping[str, int]) -> None:
+        self._config, self._ledger, self._sizes = config, ledger, sizes
+        self.backlog = Backlog(config.eval.concurrency)
+        self.leases = ledger.leases()
+        self._draws: Counter[str] = Counter()
+        self._open: Counter[str] = Counter()
+        self._unreported: list[str] = []
+        self._begin_lease()
+
+    def take_back(self, groups: list[Group]) -> Iterator[Group]:
+        """The open groups that go on after a restart: all whose env is still in the config."""
+        for group in groups:
+            if group.env in self._unreported:
+                self._open[group.env] += 1
+                yield group
+            else:
+                group.drop("config_changed")
+                self._ledger.save(group)
+
+    def is_owed(self, version: int) -> bool:
+        every = self._config.eval.every
+        return version in (0, self._config.run.steps) or bool(every and version % every == 0)
+
+    def take_lease(self, version: int) -> None:
+        if version not in self.leases:
+            self._ledger.add_lease(version)
+            self.leases.append(version)
+            if len(self.leases) == 1:
+                self._begin_lease()
+
+    def start_groups(self) -> Iterator[Group]:
+        while group := self.backlog.next_replay() or self._admit():
+            self.backlog.start(group)
+            yield group
+
+    def finish(self, group: Group) -> None:
+        assert group.summary
+        group.status, group.step = "evaluated", group.version
+        if group.summary.drop_reason:
+            group.drop(group.summary.drop_reason)
+        self._open[group.env] -= 1
+
+    def completed(self) -> Iterator[tuple[str, int]]:
+        """Each env and version whose last group has ended. The caller records its score."""
+        while self.leases:
+            for env in list(self._unreported):
+                if self._draws[env] >= self._sizes[env] and not self._open[env]:
+                    self._unreported.remove(env)
+                    yield env, self.leases[0]
+            if self._unreported:
+                return
+            self._ledger.end_lease(self.leases.pop(0))
+            self._begin_lease()
+
+    def _begin_lease(self) -> None:
+        if self.leases:
+            reported = self._ledger.evaluated_envs(self.leases[0])
+            self._unreported = [env for env in self._sizes if env not in reported]
+            self._draws = self._ledger.draws("eval", self.leases[0])
+
+    def _admit(self) -> Group | None:
+        env = next((env for env in self._unreported if self._draws[env] < self._sizes[env]), None)
+        if env is None or not self.backlog.has_room(repeats := self._config.eval.envs[env].repeats):
+            return None
+        draw = self._draws[env]
+        self._draws[env] += 1
+        self._open[env] += 1
+        return self._ledger.admit("eval", env, draw, draw, repeats, self.leases[0])

@@ -1,0 +1,58 @@
+"""The admission and commit rules, which bound staleness without ever discarding a group.
+
+Invariant: for every step d, the outstanding groups that are due by d fit in the free slots up to d.
+"""
+
+from collections import Counter
+
+
+class Slots:
+    def __init__(self, per_step: int, max_staleness: int, lookahead: int, last_step: int) -> None:
+        self._per_step = per_step
+        self._max_staleness = max_staleness
+        self._lookahead = lookahead
+        self._last_step = last_step
+        self._due: Counter[int] = Counter()
+        self.open_step = 1
+        self.filled = 0
+
+    @property
+    def step_is_full(self) -> bool:
+        return self.filled >= self._per_step
+
+    def can_admit(self, version: int) -> bool:
+        return self._due.total() < self._free_through(min(version + self._lookahead + 1, self._last_step))
+
+    def fits(self, version: int) -> bool:
+        """Whether one more group from `version` keeps the invariant, given that none is from a newer one."""
+        return self._due.total() < self._free_through(self._due_step(version))
+
+    def reserve(self, version: int) -> None:
+        self._due[self._due_step(version)] += 1
+
+    def release(self, version: int) -> None:
+        self._due -= Counter([self._due_step(version)])
+
+    def can_commit(self, version: int) -> bool:
+        """Whether the groups that are due sooner than this one can spare a slot."""
+        if self.open_step > self._last_step:
+            return False
+        owed = 0
+        for step in range(self.open_step, self._due_step(version)):
+            owed += self._due[step]
+            if owed >= self._free_through(step):
+                return False
+        return True
+
+    def commit(self, version: int) -> None:
+        self.release(version)
+        self.filled += 1
+
+    def open_next_step(self) -> None:
+        self.open_step, self.filled = self.open_step + 1, 0
+
+    def _due_step(self, version: int) -> int:
+        return version + self._max_staleness + 1
+
+    def _free_through(self, step: int) -> int:
+        return (step - self.open_step + 1) * self._per_step - self.filled

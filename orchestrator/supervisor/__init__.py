@@ -1,0 +1,1 @@
+"""Starts the roles, restarts those that die, and lets none outlive it."""

@@ -1,0 +1,1 @@
+"""The TOML config: its schema, and how files, `--set` and `copy` combine into it."""

@@ -1,0 +1,78 @@
+"""Resolves `copy = "another.table"`: the table starts as a deep copy of that one, and its own keys win."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from paceline.config.sources import parse_key
+from paceline.config.tree import ConfigError, Key, Node, dotted, suggestion
+
+_COPY = "copy"
+
+
+def resolve_copies(root: Node) -> Node:
+    resolved = _Resolver(root).whole(())
+    assert resolved
+    return resolved
+
+
+class _Resolver:
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        self._following: list[Key] = []
+
+    def whole(self, key: Key) -> Node | None:
+        """The value at `key`: its own, over what the tables around it got from their copies."""
+        merged = None
+        for depth in range(len(key)):
+            inherited = self._copied_into(key[:depth], key[depth:])
+            merged = _merge(merged, inherited)
+        return _merge(merged, self._own(key))
+
+    def _own(self, key: Key) -> Node | None:
+        node = self._root.find(key)
+        if node is None or not node.is_table:
+            return node
+        names = [name for name in node.value if name != _COPY or not _is_copy(node)]
+        table = replace(node, value={name: self._own((*key, name)) for name in names})
+        return _merge(self._copied_into(key, ()), table)
+
+    def _copied_into(self, table: Key, inner: Key) -> Node | None:
+        """What the `copy` of `table`, if it has one, provides at `inner`."""
+        node = self._root.find(table)
+        if node is None or not _is_copy(node):
+            return None
+        target = parse_key(node.value[_COPY].value)
+        if table in self._following:
+            cycle = [*self._following[self._following.index(table) :], table]
+            raise self._error(table, "these tables copy in a cycle: " + " -> ".join(map(dotted, cycle)))
+        self._following.append(table)
+        found = self.whole(target + inner) if target else None
+        self._following.pop()
+        if not inner and not (found and found.is_table):
+            wanted = node.value[_COPY].value
+            others = (dotted(key) for key in _tables(self._root, ()) if key and key != table)
+            raise self._error(table, f"there is no table {wanted}{suggestion(wanted, others)}")
+        return _marked(found) if found else None
+
+    def _error(self, table: Key, text: str) -> ConfigError:
+        return ConfigError(self._root.problem((*table, _COPY), text))
+
+
+def _is_copy(node: Node) -> bool:
+    return node.is_table and _COPY in node.value and isinstance(node.value[_COPY].value, str)
+
+
+def _merge(earlier: Node | None, later: Node | None) -> Node | None:
+    return earlier.under(later) if earlier and later else earlier or later
+
+
+def _marked(node: Node) -> Node:
+    value = {name: _marked(child) for name, child in node.value.items()} if node.is_table else node.value
+    return replace(node, value=value, copied=True)
+
+
+def _tables(node: Node, key: Key) -> Iterator[Key]:
+    if node.is_table:
+        yield key
+        for name, child in node.value.items():
+            yield from _tables(child, (*key, name))

@@ -1,0 +1,53 @@
+"""From files and `--set` to a checked config, and back to TOML."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+from msgspec.structs import replace
+
+from paceline.config import rules
+from paceline.config.copies import resolve_copies
+from paceline.config.paths import anchor_paths
+from paceline.config.schema import Config
+from paceline.config.sources import read_assignment, read_file
+from paceline.config.tree import ConfigError, Node, Source
+from paceline.config.typecheck import typed_config
+
+
+def load_config(
+    files: Sequence[str],
+    assignments: Sequence[str] = (),
+    *,
+    training: bool | None = None,
+    further_problems: Callable[[Config], Iterable[rules.Problem]] = lambda config: (),
+) -> Config:
+    """With `training=False` the train envs are left out; with None, it depends on whether there are any."""
+    default_dir = {"run": {"dir": f"runs/{Path(files[0]).stem}"}, "model": {}}
+    layers = [Node.of(default_dir, Source(files[0], Path.cwd()))]
+    layers += [*map(read_file, files), *map(read_assignment, assignments)]
+    merged = functools.reduce(Node.under, layers)
+    root = anchor_paths(resolve_copies(Node(merged.value, layers[0].source)))
+    config = typed_config(root)
+    if training is None:
+        training = bool(config.train.envs) or not config.eval.envs
+    if not training:
+        config = replace(config, train=replace(config.train, envs={}))
+    if not root.find(("model", "max_length")) and (context := rules.model_context(config.model.name)):
+        config = replace(config, model=replace(config.model, max_length=min(config.model.max_length, context)))
+    if found := [*rules.problems(config, training=training), *further_problems(config)]:
+        raise ConfigError("\n".join(root.problem(key, text) for key, text in found))
+    return config
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(_without_unset(msgspec.to_builtins(config)))
+
+
+def _without_unset(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_unset(item) for name, item in value.items() if item is not None}
+    return value

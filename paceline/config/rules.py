@@ -1,0 +1,110 @@
+"""What the types cannot say: keys that conflict, and files that must exist."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from paceline.config.schema import Config, EnvConfig
+from paceline.config.tree import Key
+from paceline.hub import cached_folder
+
+Problem = tuple[Key, str]
+
+
+def problems(config: Config, *, training: bool) -> list[Problem]:
+    found = [*_model(config), *_lengths(config), *_inference(config)]
+    if training:
+        found += _training(config)
+    elif not config.eval.envs:
+        found.append((("eval", "envs"), "add at least one env, such as [eval.envs.mine]"))
+    if Path(config.run.dir).is_file():
+        found.append((("run", "dir"), f"{config.run.dir} is a file"))
+    return list(dict.fromkeys(found))
+
+
+def model_context(name: str) -> int | None:
+    """The longest sequence that the model was built for, if its config is on this machine."""
+    folder = cached_folder(name)
+    try:
+        described = json.loads((folder / "config.json").read_bytes()) if folder else {}
+    except (OSError, ValueError):
+        return None
+    scaling = described.get("rope_parameters") or described.get("rope_scaling") or {}
+    longest = described.get("max_position_embeddings") or described.get("n_positions")
+    if longest and scaling.get("rope_type", scaling.get("type")) == "yarn":
+        original = scaling.get("original_max_position_embeddings", longest)
+        return max(longest, int(original * scaling.get("factor", 1)))
+    return longest
+
+
+def _model(config: Config) -> Iterator[Problem]:
+    folder = Path(config.model.name)
+    if folder.is_absolute() and not (folder / "config.json").is_file():
+        yield ("model", "name"), f"{folder} is not a model folder: it has no config.json"
+
+
+def _lengths(config: Config) -> Iterator[Problem]:
+    max_length = config.model.max_length
+    context = model_context(config.model.name)
+    if context and max_length > context:
+        yield ("model", "max_length"), f"{max_length} is more than the model's context of {context}"
+    for (split, name), env in config.envs().items():
+        max_tokens = config.sampling(env).max_tokens
+        if max_tokens and max_tokens >= max_length:
+            key = _sampling_key(split, name, env, "max_tokens")
+            yield key, f"{max_tokens} leaves no room for a prompt within model.max_length = {max_length}"
+    for key, tokens in (
+        (("trainer", "micro_batch_tokens"), config.trainer.micro_batch_tokens),
+        (("inference", "cache_tokens"), config.inference.cache_tokens),
+    ):
+        if tokens and tokens < max_length:
+            yield key, f"{tokens} cannot hold one sequence of model.max_length = {max_length}"
+
+
+def _training(config: Config) -> Iterator[Problem]:
+    train = config.train
+    if not train.envs:
+        yield ("train", "envs"), "add at least one env, such as [train.envs.mine]"
+    elif not any(env.weight for env in train.envs.values()):
+        yield ("train", "envs"), "at least one env needs a weight above 0"
+    if train.lookahead is not None and train.lookahead > train.max_staleness:
+        yield ("train", "lookahead"), f"must be at most train.max_staleness = {train.max_staleness}"
+    if train.concurrency < train.group_size:
+        yield ("train", "concurrency"), f"must be at least train.group_size = {train.group_size}"
+    for name, env in train.envs.items():
+        sampling = config.sampling(env)
+        if sampling.temperature == 0:
+            yield _sampling_key("train", name, env, "temperature"), "training needs a temperature above 0"
+        if sampling.truncates:
+            key = _sampling_key("train", name, env, "top_p" if sampling.top_p < 1 else "top_k")
+            yield key, "is for eval envs only: the trainer's probabilities are over the whole vocabulary"
+
+
+def _inference(config: Config) -> Iterator[Problem]:
+    inference = config.inference
+    if inference.engine != "embedded":
+        yield ("inference", "engine"), 'only "embedded" is available in this release'
+    if inference.weights != "files":
+        yield ("inference", "weights"), 'only "files" is available in this release'
+    if not inference.workers and not inference.urls:
+        yield ("inference", "workers"), "is 0 and inference.urls is empty, so nothing could generate"
+    if inference.port and inference.port + inference.workers > 65536:
+        yield ("inference", "port"), f"leaves no room for {inference.workers} consecutive ports"
+    for url in inference.urls:
+        if not _is_http(url):
+            yield ("inference", "urls"), f"{url!r} is not a URL such as http://host:8000"
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _sampling_key(split: str, name: str, env: EnvConfig, setting: str) -> Key:
+    if getattr(env.sampling, setting) is None:
+        return ("train", "sampling", setting)
+    return (split, "envs", name, "sampling", setting)

@@ -1,0 +1,150 @@
+"""Every config key, with its type and default. docs/config.md describes them, and a test compares the two."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, field
+
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+AboveZero = Annotated[float, Meta(gt=0)]
+AtLeastZero = Annotated[float, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class SamplingOverride(Table, kw_only=True):
+    temperature: AtLeastZero | None = None
+    max_tokens: Positive | None = None
+    top_p: Share | None = None
+    top_k: Count | None = None
+
+
+class Sampling(Table, kw_only=True):
+    temperature: AtLeastZero = 1.0
+    max_tokens: Positive | None = None
+    top_p: Share = 1.0
+    top_k: Count = 0
+
+    def overridden(self, override: SamplingOverride) -> "Sampling":
+        changes = {key: value for key, value in msgspec.structs.asdict(override).items() if value is not None}
+        return msgspec.structs.replace(self, **changes)
+
+    @property
+    def truncates(self) -> bool:
+        """Whether logprobs are over fewer tokens than the trainer's, which would bias the loss."""
+        return self.top_p < 1 or self.top_k > 0
+
+
+class RunConfig(Table, kw_only=True):
+    dir: Name
+    steps: Positive = 100
+    seed: int = 0
+
+
+class ModelConfig(Table, kw_only=True):
+    name: Name
+    max_length: Annotated[int, Meta(ge=2)] = 4096
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+
+
+class RendererConfig(Table, kw_only=True):
+    dialect: Name | None = None
+    template_args: dict[str, Any] = {}
+    reasoning: Literal["keep", "template"] = "keep"
+
+
+class EnvConfig(Table, kw_only=True):
+    env: Name
+    args: dict[str, Any] = {}
+    sampling: SamplingOverride = field(default_factory=SamplingOverride)
+    max_turns: Positive | None = None
+    timeout_s: AboveZero = 600.0
+    setup_timeout_s: AboveZero = 600.0
+    score_timeout_s: AboveZero = 600.0
+    cleanup_timeout_s: AboveZero = 60.0
+
+
+class TrainEnvConfig(EnvConfig, kw_only=True):
+    weight: AtLeastZero = 1.0
+
+
+class EvalEnvConfig(EnvConfig, kw_only=True):
+    repeats: Positive = 1
+
+
+class TrainConfig(Table, kw_only=True):
+    groups_per_step: Positive = 8
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    max_staleness: Count = 2
+    lookahead: Count | None = None
+    concurrency: Positive = 1024
+    sampling: Sampling = field(default_factory=Sampling)
+    envs: dict[str, TrainEnvConfig] = {}
+
+
+class EvalConfig(Table, kw_only=True):
+    every: Count = 10
+    concurrency: Positive = 256
+    envs: dict[str, EvalEnvConfig] = {}
+
+
+class LossConfig(Table, kw_only=True):
+    max_ratio: Annotated[float, Meta(ge=1)] = 2.0
+
+
+class TrainerConfig(Table, kw_only=True):
+    ranks: Positive = 1
+    lr: AtLeastZero = 1e-6
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    weight_decay: AtLeastZero = 0.0
+    max_grad_norm: AboveZero = 1.0
+    micro_batch_tokens: Positive | None = None
+    checkpoint_every: Positive = 10
+    loss: LossConfig = field(default_factory=LossConfig)
+
+
+class InferenceConfig(Table, kw_only=True):
+    engine: Literal["embedded", "vllm"] = "embedded"
+    workers: Count = 1
+    urls: list[str] = []
+    weights: Literal["files", "broadcast"] = "files"
+    host: Name = "127.0.0.1"
+    port: Port = 0
+    cache_tokens: Positive | None = None
+
+
+class OrchestratorConfig(Table, kw_only=True):
+    host: Name = "127.0.0.1"
+    port: Port = 0
+    samples_port: Port = 0
+    runners: Positive = 1
+    silence_s: AboveZero = 120.0
+    stall_s: AboveZero = 900.0
+
+
+class Config(Table, kw_only=True):
+    run: RunConfig
+    model: ModelConfig
+    renderer: RendererConfig = field(default_factory=RendererConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    inference: InferenceConfig = field(default_factory=InferenceConfig)
+    orchestrator: OrchestratorConfig = field(default_factory=OrchestratorConfig)
+
+    def envs(self) -> dict[tuple[Literal["train", "eval"], str], EnvConfig]:
+        """Every env, by split and name."""
+        return {
+            **{("train", name): env for name, env in self.train.envs.items()},
+            **{("eval", name): env for name, env in self.eval.envs.items()},
+        }
+
+    def sampling(self, env: EnvConfig) -> Sampling:
+        return self.train.sampling.overridden(env.sampling)

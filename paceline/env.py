@@ -1,0 +1,80 @@
+"""The base class of every environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from paceline.episode import Episode, Task
+from paceline.reply import Message
+from paceline.tools import Tool, call_tool
+
+_MALFORMED_NOTICE = "A tool call in your last reply could not be read. Write it again in the required format."
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward with named parts, which are recorded as the episode's metrics."""
+
+    reward: float
+    parts: dict[str, float] = field(default_factory=dict)
+
+
+class RetryableError(Exception):
+    """Raise this from `setup`, `play` or `score` to have the episode played again from the start."""
+
+
+class Env:
+    """Built once per runner, with the config's `args` as keyword arguments.
+
+    Every hook but `play` may also be a plain `def`, and then runs in a thread.
+    """
+
+    tools: Sequence[Tool] = ()
+    """Typed functions that the default `play` offers to the model."""
+    max_turns: int | None = None
+    """How many chats an episode may make, unless the config says."""
+    max_concurrency: int | None = None
+    """How many episodes of this env may run at once."""
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        """The tasks of "train" or "eval": anything with `__len__` and `__getitem__`, in a fixed order."""
+        raise NotImplementedError(f"{type(self).__name__} must define tasks()")
+
+    async def start(self) -> None:
+        """Runs once per runner, before `tasks`."""
+
+    async def close(self) -> None:
+        """Runs once per runner, at the end."""
+
+    async def setup(self, episode: Episode) -> None:
+        """Prepares one episode. Put what must be closed on `episode.stack`."""
+
+    async def play(self, episode: Episode) -> None:
+        """Answers the task's prompt, calling `self.tools` until the model replies without a call."""
+        messages = _opening(episode.task)
+        while True:
+            reply = await episode.chat(messages, self.tools)
+            if not self.tools or not (reply.tool_calls or reply.malformed):
+                return
+            messages.append(reply.message)
+            for call in reply.tool_calls:
+                result = await call_tool(self.tools, call, episode)
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+            if reply.malformed:
+                messages.append({"role": "user", "content": _MALFORMED_NOTICE})
+
+    async def score(self, episode: Episode) -> float | Score:
+        if type(self).score_group is Env.score_group:
+            raise NotImplementedError(f"{type(self).__name__} must define score() or score_group()")
+        return 0.0
+
+    async def score_group(self, episodes: list[Episode]) -> Sequence[float | Score] | None:
+        """New rewards for a group's episodes that did not fail, in order; or None to keep theirs."""
+        return None
+
+
+def _opening(task: Task) -> list[Message]:
+    if task.prompt is None:
+        raise ValueError(f"task {task.id} has no prompt, so its env must define play()")
+    if isinstance(task.prompt, str):
+        return [{"role": "user", "content": task.prompt}]
+    return list(task.prompt)

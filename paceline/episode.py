@@ -1,0 +1,89 @@
+"""One attempt at one task, as an env sees it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from paceline.reply import Message, Reply, ToolSchema
+from paceline.tools import Tool, tool_schemas
+
+Split = Literal["train", "eval"]
+Stop = Literal["done", "length", "context", "turns", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    prompt: str | list[Message] | None = None
+    answer: Any = None
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+class EpisodeLimit(Exception):
+    """Raised by `chat` when context or turns run out. Let it end `play`; the episode is still scored."""
+
+    def __init__(self, stop: Literal["context", "turns"], message: str) -> None:
+        super().__init__(message)
+        self.stop = stop
+
+
+class Policy(Protocol):
+    """The model behind an episode. A runner provides it."""
+
+    reply: Reply
+    base_url: str
+    api_key: str
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: list[ToolSchema] | None,
+        sampling: Mapping[str, Any] | None,
+        train: bool,
+    ) -> Reply: ...
+
+
+class Episode:
+    def __init__(self, task: Task, split: Split, policy: Policy) -> None:
+        self.task = task
+        self.split = split
+        self.state: dict[str, Any] = {}
+        """The env's own; never recorded."""
+        self.metrics: dict[str, float] = {}
+        """Numbers to record with the episode."""
+        self.stack = AsyncExitStack()
+        """Closed after `score`, also when the episode fails."""
+        self.stop: Stop = "done"
+        """Why `play` ended; set before `score`."""
+        self.reward: float | None = None
+        """What `score` gave; set before `score_group`."""
+        self._policy = policy
+
+    @property
+    def reply(self) -> Reply:
+        """The last reply; an empty one at first."""
+        return self._policy.reply
+
+    @property
+    def base_url(self) -> str:
+        """An OpenAI-compatible endpoint that plays this episode."""
+        return self._policy.base_url
+
+    @property
+    def api_key(self) -> str:
+        return self._policy.api_key
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool | ToolSchema] | None = None,
+        *,
+        sampling: Mapping[str, Any] | None = None,
+        train: bool = True,
+    ) -> Reply:
+        """Asks the model to answer `messages`, the whole history in OpenAI's form.
+
+        `sampling` overrides keys of the env's sampling table. With `train=False` the reply takes no loss.
+        """
+        return await self._policy.chat(messages, tool_schemas(tools) if tools else None, sampling, train)

@@ -1,0 +1,95 @@
+"""Attention over a prefix tree, plugged into unmodified transformers models.
+
+A forward pass gets one packed row of tokens and a `TreeLayout`. The layout splits the row into blocks,
+and says which keys each block may see. Keys come from the row itself in the trainer, and from a cache
+in the engine.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from paceline.role import Fatal
+
+NAME = "paceline_tree"
+
+
+class KeyValueStore(Protocol):
+    def exchange(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores the row's keys and values, and returns all of the layer's: [tokens, heads, size]."""
+
+
+@dataclass
+class Block:
+    queries: slice
+    keys: Tensor
+    """Indices into the row, or into the store."""
+    key_positions: Tensor
+    visible: Tensor
+    """[queries, keys]: whether the key is the query itself or one of its ancestors."""
+    _biases: dict[int | None, Tensor] = field(default_factory=dict)
+
+    def bias(self, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+        """The additive mask. Built once, so that all layers share its memory."""
+        if window not in self._biases:
+            visible = self.visible
+            if window:
+                visible = visible & (positions[self.queries, None] - self.key_positions < window)
+            bias = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
+            self._biases[window] = bias.masked_fill_(~visible, -torch.inf)
+        return self._biases[window]
+
+
+class TreeLayout:
+    # Not a dataclass: FSDP copies those when it casts a layer's inputs.
+    def __init__(self, positions: Tensor, blocks: list[Block], store: KeyValueStore | None = None) -> None:
+        self.positions = positions
+        self.blocks = blocks
+        self.store = store
+
+
+def tree_logits(model: nn.Module, token_ids: Tensor, layout: TreeLayout, rows: Tensor) -> Tensor:
+    """[rows, vocabulary]: the logits that follow the tokens at `rows`, and no others."""
+    output = model(
+        input_ids=token_ids[None],
+        position_ids=layout.positions[None],
+        logits_to_keep=rows,
+        use_cache=False,
+        tree_layout=layout,
+    )
+    return output.logits[0]
+
+
+def tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_layout: TreeLayout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for option, feature in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
+        if options.get(option) is not None:
+            raise Fatal(f"this model uses {feature}, which Paceline does not support")
+    keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
+    if tree_layout.store:
+        keys, values = tree_layout.store.exchange(module.layer_idx, keys, values)
+    outputs = [
+        scaled_dot_product_attention(
+            query[:, :, block.queries],
+            keys.index_select(0, block.keys).transpose(0, 1)[None],
+            values.index_select(0, block.keys).transpose(0, 1)[None],
+            attn_mask=block.bias(tree_layout.positions, sliding_window, query.dtype),
+            scale=scaling,
+            enable_gqa=True,
+        ).transpose(1, 2)
+        for block in tree_layout.blocks
+    ]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None

@@ -1,0 +1,79 @@
+"""What is kept of a group. Stored as MessagePack in run folders, so fields may be added but never changed."""
+
+from typing import Any
+
+import msgspec
+
+from paceline.episode import Stop
+from paceline.reply import Reply
+
+
+class Turn(msgspec.Struct, kw_only=True):
+    parent: int | None
+    """The earlier turn whose prompt and sampled ids begin this prompt."""
+    new_prompt_ids: bytes
+    """The rest of the prompt. This and the next three are packed by `paceline.arrays`."""
+    token_ids: bytes
+    logprobs: bytes
+    versions: bytes
+    temperature: float
+    trained: bool
+    reply: Reply
+    model_s: float
+    env_s: float = 0.0
+
+
+class Timing(msgspec.Struct, kw_only=True):
+    setup_s: float = 0.0
+    model_s: float = 0.0
+    env_s: float = 0.0
+    generation_s: float = 0.0
+    scoring_s: float = 0.0
+    total_s: float = 0.0
+    overhead_s: float = 0.0
+
+
+class EpisodeRecord(msgspec.Struct, kw_only=True):
+    reward: float | None = None
+    advantage: float | None = None
+    error: str | None = None
+    stop: Stop = "done"
+    metrics: dict[str, float] = {}
+    turns: list[Turn] = []
+    timing: Timing = msgspec.field(default_factory=Timing)
+    started_at: float = 0.0
+
+    def fail(self, error: str) -> None:
+        self.reward, self.error, self.stop = None, error, "error"
+
+
+class GroupRecord(msgspec.Struct, kw_only=True):
+    """Stages annotate this in place and never rebuild it, so nothing can fall off."""
+
+    metadata: dict[str, Any] = {}
+    metrics: dict[str, float] = {}
+    episodes: list[EpisodeRecord] = []
+    drop_reason: str | None = None
+    """Why the group must not be trained on."""
+
+
+class GroupSummary(msgspec.Struct, kw_only=True):
+    """The few numbers of a group that the ledger keeps, so that no decision needs its tokens."""
+
+    rewards: list[float | None]
+    drop_reason: str | None = None
+    first_error: str | None = None
+    truncated: int = 0
+    malformed: int = 0
+    tokens: int = 0
+    oldest_version: int | None = None
+
+
+def prompt_ids(turns: list[Turn], index: int) -> bytes:
+    """Exactly what the worker got for this turn."""
+    pieces = [turns[index].new_prompt_ids]
+    parent = turns[index].parent
+    while parent is not None:
+        pieces += [turns[parent].token_ids, turns[parent].new_prompt_ids]
+        parent = turns[parent].parent
+    return b"".join(reversed(pieces))

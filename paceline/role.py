@@ -1,0 +1,54 @@
+"""The common start and end of every role's process."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from paceline.config.schema import Config
+
+CAUSE_FILE_VARIABLE = "PACELINE_CAUSE_FILE"
+
+
+class Fatal(Exception):
+    """A fault that a restart cannot mend. Its message is all that the user needs."""
+
+
+class Cause(msgspec.Struct):
+    """Why a role ended. A file carries it, because torchrun hides its ranks' exit codes."""
+
+    text: str
+    fatal: bool
+
+
+def run_role(main: Callable[[Config], None]) -> NoReturn:
+    """Calls `main` with the resolved config that the first argument names, and exits."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for package in ("__main__", "paceline", "orchestrator", "inference", "trainer"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    code = 1
+    try:
+        main(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Config))
+        code = 0
+    except Fatal as error:
+        _report(Cause(str(error), fatal=True))
+    except Exception:
+        _report(Cause(traceback.format_exc().strip(), fatal=False))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # a user's thread or a broken collective must not hold up the exit
+
+
+def _report(cause: Cause) -> None:
+    print(cause.text, file=sys.stderr)
+    if path := os.environ.get(CAUSE_FILE_VARIABLE):
+        try:
+            with Path(path).open("xb") as file:  # the first rank to fail has the real cause
+                file.write(msgspec.json.encode(cause))
+        except OSError:
+            pass

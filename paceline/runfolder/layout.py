@@ -1,0 +1,99 @@
+"""The paths in a run folder, and the identity that ties the folder to one run."""
+
+import time
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from paceline.config.schema import Config
+from paceline.role import Fatal
+from paceline.runfolder.files import exclusive_lock, write_atomically
+
+FORMAT = 1
+_GROUPS_PER_FOLDER = 1000
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    id: str
+    model: str
+    seed: int
+    created_at: float
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.identity_file = self.path / "run.json"
+        self.resolved_config = self.path / "resolved.toml"
+        self.ledger = self.path / "ledger.sqlite"
+        self.metrics = self.path / "metrics.jsonl"
+        self.evals = self.path / "evals.jsonl"
+        self.status = self.path / "status.json"
+        self.groups = self.path / "groups"
+        self.weights = self.path / "weights"
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.live = self.path / "live"
+        """Locks and addresses of running processes; of no use afterwards."""
+
+    def group(self, group_id: int) -> Path:
+        return self.groups / f"{group_id // _GROUPS_PER_FOLDER:06d}" / f"{group_id}.msgpack"
+
+    def version(self, version: int) -> Path:
+        return self.weights / f"{version:06d}"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"{step:06d}"
+
+    def lock(self, role: str) -> Path:
+        return self.live / f"{role}.lock"
+
+    def identity(self) -> Identity:
+        try:
+            data = self.identity_file.read_bytes()
+            if (found := msgspec.json.decode(data, type=_Format).format) > FORMAT:
+                raise Fatal(f"{self.path} has format {found}, from a newer Paceline; this one reads {FORMAT}")
+            return msgspec.json.decode(data, type=Identity)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Fatal(f"{self.path} is not a run folder: it has no run.json") from None
+        except msgspec.DecodeError as error:
+            raise Fatal(f"{self.identity_file} is not Paceline's, or is damaged: {error}") from None
+
+    def claim(self, config: Config) -> Identity:
+        """Makes this a run folder, or checks that the run in it is the one that `config` describes."""
+        if not self.identity_file.exists():
+            self._create(config)
+        identity = self.identity()
+        for key, was, now in (
+            ("model.name", identity.model, config.model.name),
+            ("run.seed", identity.seed, config.run.seed),
+        ):
+            if was != now:
+                raise Fatal(
+                    f"{self.path} holds a run with {key} = {was!r}, but the config says {now!r}. "
+                    "Set run.dir to a new folder."
+                )
+        return identity
+
+    def _create(self, config: Config) -> None:
+        ours = (self.weights, self.checkpoints, self.groups, self.ledger, self.metrics, self.evals, self.status)
+        taken = [path.name for path in ours if path.exists()]
+        with exclusive_lock(self.lock("create"), patience_s=30):
+            if self.identity_file.exists():
+                return
+            if taken:
+                raise Fatal(f"{self.path} is not a run folder, yet has {taken[0]}. Choose another run.dir.")
+            identity = Identity(
+                format=FORMAT,
+                id=uuid.uuid4().hex[:12],
+                model=config.model.name,
+                seed=config.run.seed,
+                created_at=time.time(),
+            )
+            write_atomically(self.identity_file, msgspec.json.encode(identity))

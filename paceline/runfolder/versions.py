@@ -1,0 +1,57 @@
+"""Published weights. A version is a Hugging Face folder plus a manifest, committed by one rename."""
+
+import hashlib
+
+import msgspec
+
+from paceline.runfolder.files import numbered_folders
+from paceline.runfolder.layout import RunFolder
+
+MANIFEST = "manifest.json"
+
+
+class StepResult(msgspec.Struct, kw_only=True):
+    loss: float | None = 0.0
+    grad_norm: float | None = 0.0
+    mismatch: float | None = 0.0
+    """The mean of r - 1 - log r, where r is the trainer's probability over the sampler's."""
+    capped_share: float = 0.0
+    loss_tokens: int = 0
+    sample_tokens: int = 0
+    computed_tokens: int = 0
+    """What is left of `sample_tokens` once shared prefixes count once."""
+    non_finite: bool = False
+    lr: float = 0.0
+    train_s: float = 0.0
+
+    @property
+    def changed_weights(self) -> bool:
+        return self.loss_tokens > 0 and not self.non_finite
+
+
+class Probe(msgspec.Struct, frozen=True):
+    """The trainer's logprobs for a few tokens, which a worker with these weights must reproduce."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    tolerance: float
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    version: int
+    digest: str
+    probe: Probe
+    result: StepResult
+
+
+def newest_version(folder: RunFolder) -> int:
+    return max(numbered_folders(folder.weights), default=0)
+
+
+def read_manifest(folder: RunFolder, version: int) -> Manifest:
+    return msgspec.json.decode((folder.version(version) / MANIFEST).read_bytes(), type=Manifest)
+
+
+def weights_digest(checksums: dict[str, str]) -> str:
+    """One digest for a model, from a checksum of each tensor by name."""
+    return hashlib.sha256(msgspec.json.encode(checksums, order="sorted")).hexdigest()[:32]

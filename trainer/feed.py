@@ -1,0 +1,85 @@
+"""The trainer's end of the sample stream. A thread keeps it alive while the model computes."""
+
+import logging
+import queue
+import threading
+import time
+
+import msgspec
+import zmq
+
+from paceline import wire
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import registered
+
+log = logging.getLogger(__name__)
+
+_POLL_MS = 20
+_REPORT_EVERY_S = 0.5
+
+
+class Feed:
+    def __init__(self, folder: RunFolder, first_step: int, published: int) -> None:
+        self._published = published
+        self._folder = folder
+        self._run_id = folder.identity().id
+        self._wanted = wire.Position(first_step)
+        self._items: queue.Queue[wire.StreamItem] = queue.Queue(wire.WINDOW)
+        self._address: str | None = None
+        self._thread = threading.Thread(target=self._run, name="feed", daemon=True)
+        self._thread.start()
+
+    def announce(self, version: int) -> None:
+        self._published = version
+
+    def take(self, timeout_s: float) -> wire.StreamItem | None:
+        try:
+            return self._items.get(timeout=timeout_s)
+        except queue.Empty:
+            if not self._thread.is_alive():
+                raise RuntimeError("the sample stream's thread has ended") from None
+            return None
+
+    def _run(self) -> None:
+        socket = zmq.Context.instance().socket(zmq.DEALER)
+        wire.configure(socket)
+        socket.setsockopt(zmq.IMMEDIATE, 1)  # no stale reports wait for a connection
+        reported, due = None, 0.0
+        while True:
+            if time.monotonic() > due:
+                self._follow_orchestrator(socket)
+                reported, due = None, time.monotonic() + _REPORT_EVERY_S
+            progress = wire.Progress(self._run_id, self._wanted, self._published)
+            if progress != reported and socket.poll(0, zmq.POLLOUT):
+                reported = _send(socket, progress)
+            if self._items.full():
+                time.sleep(_POLL_MS / 1000)
+            elif socket.poll(_POLL_MS):
+                self._receive(socket.recv())
+
+    def _follow_orchestrator(self, socket: "zmq.Socket[bytes]") -> None:
+        found = registered(self._folder, "orchestrator")
+        address = found[-1].samples_address if found else None
+        if address and address != self._address:
+            if self._address:
+                socket.disconnect(self._address)
+            socket.connect(address)
+            self._address = address
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            item = msgspec.msgpack.decode(data, type=wire.StreamItem)
+        except msgspec.DecodeError as error:
+            log.warning("ignored an unreadable message from %s: %s", self._address, error)
+            return
+        if item.position == self._wanted:
+            self._items.put(item)
+            self._wanted = item.following
+
+
+def _send(socket: "zmq.Socket[bytes]", progress: wire.Progress) -> wire.Progress | None:
+    try:
+        socket.send(msgspec.msgpack.encode(progress), zmq.NOBLOCK)
+    except zmq.Again:
+        return None
+    return progress

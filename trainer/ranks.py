@@ -1,0 +1,41 @@
+"""This process's place among the trainer's ranks."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+from paceline.models.loading import pick_device
+
+_AS_LONG_AS_IT_TAKES = datetime.timedelta(days=20)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        """Joins the group that torchrun describes in the environment."""
+        self.device = pick_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+        self.rank, self.count = dist.get_rank(), dist.get_world_size()
+        # Waiting inside NCCL would spin a GPU and trip its watchdog.
+        self.waiting_group = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, data: bytes) -> bytes:
+        """The first rank's `data`, which must not be empty, on every rank."""
+        size = torch.tensor(len(data))
+        dist.broadcast(size, 0, group=self.waiting_group)
+        buffer = bytearray(data if self.is_first else int(size))
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self.waiting_group)
+        return bytes(buffer)
+
+    def total(self, values: torch.Tensor) -> list[float]:
+        summed = values.to("cpu", copy=True)
+        dist.all_reduce(summed, group=self.waiting_group)
+        return summed.tolist()
+
+    def meet(self) -> None:
+        dist.barrier(group=self.waiting_group)

@@ -1,0 +1,55 @@
+"""Turns the sample stream into rounds. In a round, every rank runs one micro-batch."""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from paceline.wire import Sample, Seal
+from trainer.feed import Feed
+from trainer.packing import packed_size, split
+
+_STOP_CHECK_S = 0.1
+
+
+class Round(msgspec.Struct, tag=True):
+    micro_batches: list[list[Sample]]
+    """One per rank, perhaps empty."""
+
+
+class EndOfStep(msgspec.Struct, tag=True):
+    pass
+
+
+class Leave(msgspec.Struct, tag=True):
+    """Save the last finished step and exit."""
+
+
+Order = Round | EndOfStep | Leave
+
+
+def orders(feed: Feed, ranks: int, limit: int, should_leave: Callable[[], bool]) -> Iterator[Order]:
+    """A round starts as soon as it is full, so training overlaps the wait for a step's last groups."""
+    pending: list[Sample] = []
+    while not should_leave():
+        item = feed.take(_STOP_CHECK_S)
+        if isinstance(item, Seal):
+            yield from map(Round, last_rounds(pending, ranks, limit))
+            yield EndOfStep()
+            pending = []
+        elif item:
+            batches = split(pending + item.samples, limit)
+            while len(batches) > ranks:
+                yield Round(batches[:ranks])
+                del batches[:ranks]
+            pending = [sample for batch in batches for sample in batch]
+    yield Leave()
+
+
+def last_rounds(samples: list[Sample], ranks: int, limit: int) -> list[list[list[Sample]]]:
+    """Spreads what is left of a step evenly, since a round lasts as long as its largest micro-batch."""
+    wanted = -(-len(split(samples, limit)) // ranks) * ranks
+    even = min(limit, packed_size(samples) // max(wanted, 1))
+    while len(batches := split(samples, even)) > wanted:
+        even = min(limit, even + even // 16 + 1)
+    batches += [[] for _ in range(-len(batches) % ranks)]
+    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
