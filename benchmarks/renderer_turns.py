@@ -130,14 +130,14 @@ def compare(model, repeats):
         raise SystemExit("the methods gave different ids")
 
     print(f"{TURNS} turns, {len(ids):,} tokens, the same ids from all")
-    print(f"CPU ms per turn, median of {repeats} runs")
-    report({name: list(map(statistics.median, zip(*times, strict=True))) for name, times in runs.items()})
+    print(f"CPU ms per turn, each turn at its best of {repeats} runs")
+    report({name: list(map(min, zip(*times, strict=True))) for name, times in runs.items()})
 
 
-def report(medians):
-    ours = statistics.mean(medians["paceline"])
+def report(best):
+    ours = statistics.mean(best["paceline"])
     print(f"{'':24}{'mean':>8}{'first 10':>10}{'last 10':>10}{'x paceline':>12}")
-    for name, times in medians.items():
+    for name, times in best.items():
         mean, first, last = map(statistics.mean, (times, times[:10], times[-10:]))
         print(f"{name:24}{mean:8.2f}{first:10.2f}{last:10.2f}{mean / ours:12.2f}")
 
@@ -147,7 +147,7 @@ def main():
     parser.add_argument("--model", default="Qwen/Qwen3-8B", help="a Qwen3 model's name or folder")
     parser.add_argument("--vocabulary", type=Path, help="Qwen's .tiktoken file, in place of --model")
     parser.add_argument("--template", type=Path, help="Qwen3's chat template, with --vocabulary")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     args = parser.parse_args()
     if bool(args.vocabulary) != bool(args.template):
         parser.error("--vocabulary and --template go together")

@@ -39,11 +39,11 @@ class JinjaTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise RenderError(f"the chat template is broken at line {error.lineno}: {error}") from error
 
-    def render(self, messages: list[Message], tools: Sequence[ToolSchema], ask_for_reply: bool) -> str:
+    def render(self, messages: list[Message], tools: Sequence[ToolSchema] | None, ask_for_reply: bool) -> str:
         template = self._with_tools if tools else self._default
         try:
             return template.render(
-                self._variables, messages=messages, tools=tools or None, add_generation_prompt=ask_for_reply
+                self._variables, messages=messages, tools=tools, add_generation_prompt=ask_for_reply
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RenderError(f"the chat template refuses these messages: {error}") from error

@@ -1,5 +1,6 @@
 """Learns what a template can do by rendering small conversations. The model's name is never looked at."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -52,6 +53,7 @@ def try_writing(
 
 def fit_writer(template: JinjaTemplate, vocabulary: Vocabulary, named: Dialect | None) -> Writer:
     writer = Writer(template, vocabulary, named or dialect_named("hermes"))
+    writer = replace(writer, wants_a_tool_list=not try_writing(writer, [QUESTION]))
     if QUESTION.content not in writer.write([QUESTION], []):
         raise RenderError("the chat template does not print a user's message")
     writer = replace(writer, takes_system=SYSTEM.content in try_writing(writer, [SYSTEM, QUESTION]))
@@ -105,7 +107,7 @@ def _reads_thinking_parts(writer: Writer) -> bool:
     messages = [QUESTION, _with_thought(ANSWER)]
     as_field = try_writing(writer, messages, ask_for_reply=False)
     as_part = try_writing(replace(writer, reads_thinking_parts=True), messages, ask_for_reply=False)
-    printed_as_a_list = repr(_THOUGHT) in as_part
+    printed_as_a_list = repr(_THOUGHT) in as_part or json.dumps(_THOUGHT) in as_part
     return _THOUGHT in as_part and _THOUGHT not in as_field and not printed_as_a_list
 
 

@@ -35,6 +35,8 @@ class Writer:
     wants_arguments_as_text: bool = False
     wants_short_ids: bool = False
     wants_full_tools: bool = False
+    wants_a_tool_list: bool = False
+    """Whether no tools must be an empty list, and not None."""
     reads_thinking_parts: bool = False
 
     def write(
@@ -54,7 +56,8 @@ class Writer:
             shielded = fallback.fold_system(shielded)
         if self.wants_full_tools:
             tools = [_with_optional_fields(tool) for tool in tools]
-        return self.template.render([self._as_dict(message) for message in shielded], tools, ask_for_reply)
+        offered = tools if tools or self.wants_a_tool_list else None
+        return self.template.render([self._as_dict(message) for message in shielded], offered, ask_for_reply)
 
     def _shield(self, message: ChatMessage) -> ChatMessage:
         """The system message is the author's own, and may use control tokens. Templates split an

@@ -1,5 +1,7 @@
 """Gives bare argument text its type. Only the tool's schema can tell the number 7 from the string "7"."""
 
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +9,9 @@ from paceline.reply import ToolSchema
 from renderer.dialects.cursor import Unreadable, decode_json
 
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+# A string that is never closed still matches, or each later quote would start another scan to the end.
+_PYTHON_TOKEN = re.compile(r"""(['"])((?:\\.|(?!\1).)*+)(\1?)|True|False|None""", re.DOTALL)
+_PYTHON_ESCAPE = re.compile(r'\\x[0-9a-f]{2}|\\U00(?:0[0-9a-f]|10)[0-9a-f]{4}|\\.|"')
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -37,7 +42,7 @@ def _typed(text: str, allowed: set[str]) -> Any:
     try:
         value = decode_json(_PYTHON_SPELLINGS.get(text.strip(), text))
     except Unreadable:
-        return text
+        return _python_container(text) if allowed & {"array", "object"} and "string" not in allowed else text
     if isinstance(value, str):  # templates never quote a string, so the quotes are part of it
         return text
     kind = _TYPE_NAMES[type(value)]
@@ -45,6 +50,26 @@ def _typed(text: str, allowed: set[str]) -> Any:
     if "string" in allowed and (not fits or text != text.strip()):
         return text
     return value
+
+
+def _python_container(text: str) -> Any:
+    """One Qwen3-Coder template prints lists and dicts as Python does. `ast` is not safe on hostile text."""
+
+    def escape_as_json(match: re.Match[str]) -> str:
+        if len(match[0]) > 2:
+            return json.dumps(chr(int(match[0][2:], 16)))[1:-1]
+        return {"\\'": "'", '"': '\\"'}.get(match[0], match[0])
+
+    def token_as_json(match: re.Match[str]) -> str:
+        if not match[1]:
+            return _PYTHON_SPELLINGS[match[0]]
+        return '"' + _PYTHON_ESCAPE.sub(escape_as_json, match[2]) + '"' * len(match[3])
+
+    try:
+        value = decode_json(_PYTHON_TOKEN.sub(token_as_json, text))
+    except Unreadable:
+        return text
+    return value if isinstance(value, list | dict) else text
 
 
 def _allowed_types(schema: object, root: dict[str, Any]) -> set[str]:

@@ -27,8 +27,8 @@ def register_dialect(
     read: CallReader,
     write: CallWriter | None = None,
     reasoning_tags: tuple[str, str] = ("<think>", "</think>"),
-) -> None:
-    """Adds a dialect in which each call stands between `opener` and `closer`.
+) -> str:
+    """Adds a dialect in which each call stands between `opener` and `closer`, and returns its name.
 
     `read(body, tools)` turns the text between them into `(name, arguments)`. If it raises, the call is
     malformed. `write(name, arguments)` gives a whole call, for chat templates that print none themselves.
@@ -41,6 +41,7 @@ def register_dialect(
     dialect.name, dialect.opener, dialect.closer = name, re.escape(opener), re.escape(closer)
     dialect.write_call, dialect.reasoning_tags = write, reasoning_tags
     _dialects[name] = dialect
+    return name
 
 
 def known_dialects() -> list[Dialect]:
@@ -48,6 +49,8 @@ def known_dialects() -> list[Dialect]:
 
 
 def dialect_named(name: str) -> Dialect:
+    if not isinstance(name, str):
+        raise RenderError(f"a dialect is given by its name, which register_dialect returns, not by {name!r}")
     if name not in _dialects:
         raise RenderError(f"unknown dialect {name!r}: the known ones are {', '.join(sorted(_dialects))}")
     return _dialects[name]

@@ -58,6 +58,11 @@ def test_generation_tags_print_nothing():
     assert load(tagged).render([user("Hi")]) == load(PLAIN).render([user("Hi")])
 
 
+def test_a_template_that_always_loops_over_the_tools_chats_without_any():
+    family = replace(HERMES, template="{% for tool in tools %}{% endfor %}" + HERMES.template)
+    assert load(family).render([user("Hi")]) == load(HERMES).render([user("Hi")])
+
+
 def test_a_template_that_wants_arguments_as_text_gets_them():
     as_text = """{{ '{"name": "' + f.name + '", "arguments": ' + f.arguments + '}' }}"""
     family = replace(HERMES, template=HERMES.template.replace("{{ f | tojson }}", as_text))
@@ -87,6 +92,7 @@ def test_a_bad_folder_is_a_clear_error(file, text, complaint):
     ("options", "complaint"),
     [
         ({"dialect": "morse"}, "unknown dialect 'morse'.*harmony, hermes"),
+        ({"dialect": dict}, "which register_dialect returns"),
         ({"reasoning": "drop"}, "reasoning must be"),
         ({"template_args": {"tools": []}}, "cannot set tools"),
     ],
@@ -110,7 +116,7 @@ def angle_dialect(monkeypatch):
         return fields["name"], fields["arguments"]
 
     monkeypatch.setattr(registry, "_dialects", dict(registry._dialects))
-    register_dialect("angle", opener="<<", closer=">>", read=read, write=lambda name, _: f"<<{name}>>")
+    return register_dialect("angle", opener="<<", closer=">>", read=read, write=lambda name, _: f"<<{name}>>")
 
 
 def test_a_registered_dialect_is_detected_and_parses(angle_dialect):
@@ -122,7 +128,7 @@ def test_a_registered_dialect_is_detected_and_parses(angle_dialect):
 
 
 def test_a_named_dialect_is_what_the_fallback_describes(angle_dialect):
-    renderer = Renderer.load(folder(PLAIN), dialect="angle")
+    renderer = Renderer.load(folder(PLAIN), dialect=angle_dialect)
     assert "<<tool_name>>" in renderer.decode(renderer.render([user("Hi")], TOOLS))
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from renderer.dialects import cursor
 from tests.renderer.dialogues import TOOLS, answer, call, calling, sample, user
 from tests.renderer.stand_ins import FAMILIES, encode, for_families, load
-from tests.renderer.templates import OWN_FAMILIES
+from tests.renderer.templates import OWN_FAMILIES, QWEN3_XML
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 
@@ -21,6 +22,7 @@ FRAGMENTS = [
     "<b>",
     "}",
     '"',
+    "'",
     "\\",
     "\n",
     " ",
@@ -50,7 +52,12 @@ def written_call(family):
     return sample(family, calling(call(name="save", text="some text", data={"a": [1]})))
 
 
-@for_families(FAMILIES)
+PYTHON_VALUES = replace(
+    QWEN3_XML, name="python_values", template=QWEN3_XML.template.replace("v | tojson", "v | string")
+)
+
+
+@for_families([*FAMILIES, PYTHON_VALUES])
 @quick
 @given(arguments=arguments)
 def test_parsing_returns_the_call_that_the_template_wrote(family, arguments):
@@ -66,6 +73,24 @@ def test_parsing_returns_the_call_that_the_template_wrote(family, arguments):
 def test_parsing_returns_the_answer_that_the_template_wrote(family, text):
     reply = parse(family, sample(family, answer(f"So {text}.")))
     assert (reply.content, reply.tool_calls, reply.malformed) == (f"So {text}.", [], 0)
+
+
+@for_families(FAMILIES)
+@settings(quick, max_examples=10)
+@given(text=texts, count=st.integers(0, 2))
+def test_parsing_returns_the_reasoning_text_and_calls_of_one_turn(family, text, count):
+    thought = f"Hm {text}."
+    count = min(count, 1) if family.dialect in ("llama3_json", "harmony") else count
+    said = "" if count and family.dialect == "harmony" else "Wait."  # gpt-oss prints it as reasoning
+    parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": said}]
+    calls = [call(f"call0000{days}", days=days) for days in range(count)]
+    if count and family.dialect == "llama3_json":  # its call is the whole reply
+        parts = []
+    ids = sample(family, answer(parts, tool_calls=calls))
+    reply, written = parse(family, ids), load(family).decode(ids)
+    assert reply.reasoning == (thought if "Hm " in written else "")
+    assert reply.content == (said if "Wait." in written else "")
+    assert [call.arguments for call in reply.tool_calls] == [{"days": days} for days in range(count)]
 
 
 @for_families(FAMILIES)

@@ -3,6 +3,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -42,7 +43,7 @@ def by_transformers(tokenizer, messages, tools=None, **arguments):
 @for_families(FAMILIES)
 def test_ids_equal_those_of_transformers(family):
     tokenizer = AutoTokenizer.from_pretrained(folder(family))
-    compared = 0
+    refused = []
     for arguments in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
         renderer = Renderer.load(folder(family), template_args=arguments) if arguments else load(family)
         # Where the template prints no tool list, the fallback adds one.
@@ -53,11 +54,13 @@ def test_ids_equal_those_of_transformers(family):
         for messages, tools in dialogues:
             try:
                 expected = by_transformers(tokenizer, messages, tools, **arguments)
-            except Exception:
+            except TemplateError:
+                refused.append(messages)
                 continue
             assert renderer.render(messages, tools) == expected
-            compared += 1
-    assert compared >= 3 * len(CHATS)
+    # Llama takes one call at a time, and transformers' sandbox cannot print calls with one Kimi template.
+    excused = TOOL_CHATS[1:] if family.name == "real-kimi_k2" else TOOL_CHATS[3:]
+    assert all(messages in excused for messages in refused)
 
 
 def test_ids_equal_those_of_transformers_with_the_real_smollm2_tokenizer():
@@ -168,6 +171,13 @@ def test_a_template_that_refuses_a_system_message_gets_it_in_the_first_user_turn
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
     renderer = load(replace(PLAIN, template=refusal + PLAIN.template))
     assert renderer.render([SYSTEM, user("Hi")]) == renderer.render([user("Be brief.\n\nHi")])
+
+
+def test_reasoning_is_not_given_as_parts_to_a_template_that_would_print_their_json():
+    as_json = "(m.content if m.content is string else m.content | tojson)"
+    renderer = load(replace(PLAIN, template=PLAIN.template.replace("m.content", as_json)))
+    messages = [user("Go"), answer("Gone", reasoning_content="Hm"), user("Again")]
+    assert Conversation(renderer).prompt(messages).ids == load(PLAIN).render(messages)
 
 
 def test_every_openai_spelling_of_a_message_renders_alike():
