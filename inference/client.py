@@ -82,7 +82,9 @@ class WorkerClient:
         data = None if body is None else msgspec.json.encode(body)
         headers = {"Content-Type": "application/json"}
         try:
-            async with self._session.request(method, where, data=data, headers=headers, timeout=timeout) as got:
+            async with self._session.request(
+                method, where, data=data, headers=headers, timeout=timeout
+            ) as got:
                 content = await got.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise WorkerUnavailable(f"{where}: {error or type(error).__name__}") from error

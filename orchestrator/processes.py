@@ -53,3 +53,10 @@ def _family(mark: str) -> set[psutil.Process]:
                 family.add(process)
                 family.update(process.children(recursive=True))
     return family
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    hint = " (out of memory?)" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code}, {signal.strsignal(-code)}{hint}"

@@ -5,4 +5,14 @@ from paceline.episode import Episode, EpisodeLimit, Task
 from paceline.reply import Reply, ToolCall
 from paceline.tools import ToolError
 
-__all__ = ["Env", "Episode", "EpisodeLimit", "Reply", "RetryableError", "Score", "Task", "ToolCall", "ToolError"]
+__all__ = [
+    "Env",
+    "Episode",
+    "EpisodeLimit",
+    "Reply",
+    "RetryableError",
+    "Score",
+    "Task",
+    "ToolCall",
+    "ToolError",
+]

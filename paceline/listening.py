@@ -30,3 +30,8 @@ def reachable_host(listening_on: str) -> str:
     if listening_on in ("0.0.0.0", "::"):
         return socket.gethostname()
     return f"[{listening_on}]" if ":" in listening_on else listening_on
+
+
+def numeric_host(host: str) -> str:
+    """ZMQ binds to addresses only, not to names."""
+    return f"[{host}]" if ":" in host else socket.gethostbyname(host)

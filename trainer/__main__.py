@@ -19,8 +19,8 @@ from paceline.role import run_role
 from paceline.runfolder.files import remove_partial_folders
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
-from paceline.runfolder.versions import newest_version
-from trainer.checkpoints import load_checkpoint, newest_checkpoint, save_checkpoint
+from paceline.runfolder.versions import newest_checkpoint, newest_version
+from trainer.checkpoints import load_checkpoint, save_checkpoint
 from trainer.feed import Feed
 from trainer.learner import Learner
 from trainer.publishing import Publisher

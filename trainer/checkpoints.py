@@ -9,11 +9,6 @@ from paceline.runfolder.layout import RunFolder
 from trainer.ranks import Ranks
 
 
-def newest_checkpoint(folder: RunFolder) -> int:
-    """Its step; 0 if there is none."""
-    return max(files.numbered_folders(folder.checkpoints), default=0)
-
-
 def load_checkpoint(state: dict[str, Any], folder: RunFolder, step: int, ranks: Ranks) -> None:
     dcp.load(state, checkpoint_id=folder.checkpoint(step), process_group=ranks.waiting_group)
 

@@ -64,7 +64,9 @@ class Learner:
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
         scale = self._ranks.count / loss_tokens  # FSDP has divided by the count of ranks
         norm = whole(torch.nn.utils.get_total_norm(gradients, foreach=True)).item() * scale
-        torch._foreach_mul_(gradients, scale * self._config.max_grad_norm / max(norm, self._config.max_grad_norm))
+        torch._foreach_mul_(
+            gradients, scale * self._config.max_grad_norm / max(norm, self._config.max_grad_norm)
+        )
         return StepResult(
             loss=_finite(loss / loss_tokens),
             grad_norm=_finite(norm),

@@ -31,7 +31,9 @@ def token_logprobs(model: Any, packed: Packed) -> Tensor:
     return (logits / packed.temperatures[:, None]).log_softmax(-1)[packed.logit_of, packed.targets]
 
 
-def policy_loss(logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: LossConfig) -> LossSums:
+def policy_loss(
+    logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: LossConfig
+) -> LossSums:
     log_ratio = (logprobs.detach() - sampler_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
     weights = log_ratio.exp().clamp(max=config.max_ratio)
     return LossSums(

@@ -93,7 +93,9 @@ class Publisher:
         for file_name, names in shards.items():
             gathered = {}
             for name in names:
-                tensor = whole(tensors[name].to(self._dtype) if tensors[name].is_floating_point() else tensors[name])
+                tensor = whole(
+                    tensors[name].to(self._dtype) if tensors[name].is_floating_point() else tensors[name]
+                )
                 if self._on_published:
                     gathered[name] = tensor.cpu().contiguous()
                     checksums[name] = checksum(gathered[name])

@@ -15,7 +15,9 @@ def shard(model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
     """Weights and gradients stay in float32; passes run in `dtype`. Gradients are averaged over ranks."""
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    layers = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    layers = [
+        module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())
+    ]
     for module in (*layers, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
 

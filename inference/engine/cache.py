@@ -21,7 +21,9 @@ class Cache:
         if layer not in self._layers:
             self._layers[layer] = (self._empty_like(keys), self._empty_like(values))
         all_keys, all_values = self._layers[layer]
-        return all_keys.index_copy_(0, self.row_slots, keys), all_values.index_copy_(0, self.row_slots, values)
+        return all_keys.index_copy_(0, self.row_slots, keys), all_values.index_copy_(
+            0, self.row_slots, values
+        )
 
     def _empty_like(self, row: Tensor) -> Tensor:
         return row.new_empty((self._capacity, *row.shape[1:]))

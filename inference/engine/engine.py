@@ -132,7 +132,9 @@ class Engine:
         self.generated_tokens += len(batch.sampled)
         for sequence, row, token in batch.scored:
             sequence.prompt_logprobs.append(logits[index_of[row]].float().log_softmax(-1)[token].item())
-        for sequence, token, logprob in sample(logits, [(each, index_of[row]) for each, row in batch.sampled]):
+        for sequence, token, logprob in sample(
+            logits, [(each, index_of[row]) for each, row in batch.sampled]
+        ):
             sequence.append(token, logprob, self.label)
             if sequence.finish_reason:
                 self._end(sequence)

@@ -19,7 +19,12 @@ class EngineMetrics(Collector):
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Requests in the batch", len(scheduler.running)),
             (gauge, "num_requests_waiting", "Requests not yet in the batch", len(scheduler.waiting)),
-            (gauge, "kv_cache_usage_perc", "Share of cache in use", scheduler.tree.used / scheduler.tree.capacity),
+            (
+                gauge,
+                "kv_cache_usage_perc",
+                "Share of cache in use",
+                scheduler.tree.used / scheduler.tree.capacity,
+            ),
             (counter, "generation_tokens", "Tokens sampled", engine.generated_tokens),
             (counter, "num_preemptions", "Requests that lost their cache", scheduler.preemptions),
         ):

@@ -148,7 +148,9 @@ class _Routes:
         if not prompt:
             raise _Refusal("token_ids is empty")
         if len(prompt) >= engine.max_length:
-            raise _Refusal(f"{len(prompt)} prompt tokens fill the maximum context length, {engine.max_length}")
+            raise _Refusal(
+                f"{len(prompt)} prompt tokens fill the maximum context length, {engine.max_length}"
+            )
         if min(prompt) < 0 or max(prompt) >= engine.vocabulary_size:
             raise _Refusal(f"token_ids must be from 0 to {engine.vocabulary_size - 1}")
         for is_asked, feature in (

@@ -19,7 +19,9 @@ def sample(logits: Tensor, drawers: list[tuple[Sequence, int]]) -> list[tuple[Se
     drawn: list[tuple[Sequence, int, float]] = []
     for (temperature, top_k, top_p), members in by_settings.items():
         sequences = [sequence for sequence, _ in members]
-        rows, which = torch.tensor([row for _, row in members], device=logits.device).unique(return_inverse=True)
+        rows, which = torch.tensor([row for _, row in members], device=logits.device).unique(
+            return_inverse=True
+        )
         distinct = logits[rows].float()
         if temperature < _COLDEST:
             logprobs = distinct.log_softmax(-1)

@@ -1,1 +1,1 @@
-"""The asyncio shell around the planner: runners, workers, the trainer link and HTTP."""
+"""The orchestrator's process: a thin asyncio shell that carries out the planner's decisions."""

@@ -33,3 +33,8 @@ class Group(msgspec.Struct, kw_only=True):
 
     def drop(self, reason: str) -> None:
         self.status, self.reason, self.playing = "dropped", reason, False
+
+    @property
+    def has_record(self) -> bool:
+        """Whether a runner finished it, so that it has a file."""
+        return self.summary is not None and self.summary.drop_reason != "crashes"

@@ -45,7 +45,7 @@ class Ledger:
     @classmethod
     def visit(cls, path: Path) -> "Ledger":
         """For reading while nobody owns it. A query raises `sqlite3.OperationalError` if somebody does."""
-        return cls(sqlite3.connect(path, timeout=0.2, isolation_level=None))
+        return cls(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=0.05))
 
     def close(self) -> None:
         self._db.close()

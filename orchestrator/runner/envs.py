@@ -45,7 +45,9 @@ async def live_envs(config: Config) -> AsyncIterator[dict[tuple[Split, str], Liv
     built: list[LiveEnv] = []
     async with AsyncExitStack() as stack:
         for (split, name), settings in config.envs().items():
-            same = (each for each in built if (each.config.env, each.config.args) == (settings.env, settings.args))
+            same = (
+                each for each in built if (each.config.env, each.config.args) == (settings.env, settings.args)
+            )
             try:
                 twin = next(same, None)
                 env, seat = (twin.env, twin.seat) if twin else await _start(settings, stack)
@@ -53,7 +55,9 @@ async def live_envs(config: Config) -> AsyncIterator[dict[tuple[Split, str], Liv
             except Fatal as error:
                 raise Fatal(f"{split}.envs.{name}: {error}") from None
             except Exception:
-                raise Fatal(f"{split}.envs.{name} could not start:\n{traceback.format_exc().strip()}") from None
+                raise Fatal(
+                    f"{split}.envs.{name} could not start:\n{traceback.format_exc().strip()}"
+                ) from None
         yield dict(zip(config.envs(), built, strict=True))
 
 

@@ -38,7 +38,9 @@ async def play_group(
     return GroupRecord(metadata=metadata, episodes=[attempt.record for attempt in attempts])
 
 
-async def _play_episode(job: Play, live: LiveEnv, task: Task, open_session: OpenSession, index: int) -> Attempt:
+async def _play_episode(
+    job: Play, live: LiveEnv, task: Task, open_session: OpenSession, index: int
+) -> Attempt:
     for retries, delay in enumerate((0, *_RETRY_DELAYS_S)):
         if delay:
             await asyncio.sleep(delay)

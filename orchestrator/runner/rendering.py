@@ -2,11 +2,12 @@
 
 import datetime
 
-from orchestrator.user_code import load_named
+from orchestrator.user_code import NotFound, load_named
 from paceline.config.schema import Config
 from paceline.hub import model_folder
 from paceline.role import Fatal
-from renderer import Renderer, RenderError, register_dialect
+from renderer import Renderer, RenderError
+from renderer.dialects.registry import dialect_named
 
 
 def load_renderer(config: Config, today: datetime.date) -> Renderer:
@@ -24,8 +25,12 @@ def load_renderer(config: Config, today: datetime.date) -> Renderer:
 
 
 def dialect_name(reference: str) -> str:
-    """Registers the dialect first, if it is the user's own."""
-    if ":" not in reference:
-        return reference
-    register_dialect(load_named(reference))
-    return reference
+    """A user's file registers its dialect as it loads, and keeps the name that this returns."""
+    return load_named(reference) if ":" in reference else reference
+
+
+def check_dialect(reference: str) -> None:
+    try:
+        dialect_named(dialect_name(reference))
+    except RenderError as error:
+        raise NotFound(str(error)) from None

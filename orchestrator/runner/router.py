@@ -53,7 +53,9 @@ class Router:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def generate(self, prompt: list[int], sampling: Sampling, seed: int, lane: Lane, clock: Clock) -> Sampled:
+    async def generate(
+        self, prompt: list[int], sampling: Sampling, seed: int, lane: Lane, clock: Clock
+    ) -> Sampled:
         """`sampling.max_tokens` must be set, and fit in the context."""
         assert sampling.max_tokens
         sampled, delays = Sampled(), iter(_RETRY_DELAYS_S)
@@ -113,7 +115,9 @@ class Router:
         for span in choice.weight_versions or ():
             version = version_of(span.version, self._run_id)
             if version is None or not lane.accepts(version):
-                raise WorkerUnavailable(f"{url} answered with weights {span.version}, not version {lane.oldest}")
+                raise WorkerUnavailable(
+                    f"{url} answered with weights {span.version}, not version {lane.oldest}"
+                )
             versions += [version] * (span.end - span.start)
         logprobs = [entry.logprob for entry in choice.logprobs.content] if choice.logprobs else []
         if choice.finish_reason not in ("stop", "length", "abort"):

@@ -75,7 +75,11 @@ class Session:
         return self.turns[await self.take_turn(messages, tools, override, train)].reply
 
     async def take_turn(
-        self, messages: Sequence[Message], tools: list[ToolSchema] | None, override: SamplingOverride, train: bool
+        self,
+        messages: Sequence[Message],
+        tools: list[ToolSchema] | None,
+        override: SamplingOverride,
+        train: bool,
     ) -> int:
         """The new turn's index in `turns`."""
         if self._is_over:
@@ -94,7 +98,9 @@ class Session:
         try:
             async with asyncio.timeout(None) as handle:
                 self._in_flight.add(handle)
-                sampled = await self.terms.router.generate(prompt.ids, sampling, seed, self.terms.lane, self.clock)
+                sampled = await self.terms.router.generate(
+                    prompt.ids, sampling, seed, self.terms.lane, self.clock
+                )
         except TimeoutError:
             raise SessionOver("this episode has ended") from None
         except (WorkerUnavailable, RequestRefused) as error:

@@ -43,7 +43,11 @@ class Planner:
     """A config without train envs only evaluates, and leaves training's groups as they are."""
 
     def __init__(
-        self, config: Config, ledger: Ledger, sizes: Mapping[tuple[Split, str], int], clock: Callable[[], float]
+        self,
+        config: Config,
+        ledger: Ledger,
+        sizes: Mapping[tuple[Split, str], int],
+        clock: Callable[[], float],
     ) -> None:
         self._config, self._ledger, self._clock = config, ledger, clock
         self.version = ledger.trained_steps()
@@ -76,7 +80,9 @@ class Planner:
             if self.version == 0 or self._training_is_over:
                 self._evals.take_lease(self.version)
             for env, version in self._evals.completed():
-                plan.evals.append(eval_line(env, version, self._ledger.groups_of_eval(env, version), self._clock()))
+                plan.evals.append(
+                    eval_line(env, version, self._ledger.groups_of_eval(env, version), self._clock())
+                )
                 self._ledger.record_eval(plan.evals[-1])
             if news.serving is not None:
                 plan.start += self._evals.start_groups()
@@ -128,7 +134,9 @@ class Planner:
             side.backlog.wait(group)
         else:
             error = f"in flight at {group.losses} crashes"
-            group.summary = GroupSummary(rewards=[None] * group.size, drop_reason="crashes", first_error=error)
+            group.summary = GroupSummary(
+                rewards=[None] * group.size, drop_reason="crashes", first_error=error
+            )
             side.finish(group)
 
     def _close_step(self, step: int, result: StepResult) -> StepLine:

@@ -1,1 +1,1 @@
-"""Starts the roles, restarts those that die, and lets none outlive it."""
+"""Starts a run's processes on this machine, restarts those that die, and ends them all."""

@@ -37,7 +37,9 @@ def load_config(
     if not training:
         config = replace(config, train=replace(config.train, envs={}))
     if not root.find(("model", "max_length")) and (context := rules.model_context(config.model.name)):
-        config = replace(config, model=replace(config.model, max_length=min(config.model.max_length, context)))
+        config = replace(
+            config, model=replace(config.model, max_length=min(config.model.max_length, context))
+        )
     if found := [*rules.problems(config, training=training), *further_problems(config)]:
         raise ConfigError("\n".join(root.problem(key, text) for key, text in found))
     return config

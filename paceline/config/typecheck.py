@@ -22,7 +22,9 @@ def typed_config(root: Node) -> Config:
     return msgspec.convert(plain, Config)
 
 
-def schema_keys(table: type[Table] = Config, key: Key = ()) -> Iterator[tuple[Key, msgspec.structs.FieldInfo]]:
+def schema_keys(
+    table: type[Table] = Config, key: Key = ()
+) -> Iterator[tuple[Key, msgspec.structs.FieldInfo]]:
     """Every key of the schema that is not itself a table, with `*` for the names of envs."""
     for field in msgspec.structs.fields(table):
         if _is_table(field.type):

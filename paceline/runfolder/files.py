@@ -68,8 +68,8 @@ class Locked(Exception):
 
 
 @contextmanager
-def exclusive_lock(path: Path, patience_s: float = 2.0) -> Iterator[None]:
-    """Held until the block or the process ends. Patient, since `is_locked` holds it for an instant."""
+def exclusive_lock(path: Path, patience_s: float = 2.0) -> Iterator[int]:
+    """Held while its descriptor is open anywhere. Patient, since `is_locked` holds it for an instant."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + patience_s
     with path.open("a") as file:
@@ -77,7 +77,7 @@ def exclusive_lock(path: Path, patience_s: float = 2.0) -> Iterator[None]:
             if time.monotonic() > deadline:
                 raise Locked(path)
             time.sleep(0.05)
-        yield
+        yield file.fileno()
 
 
 def is_locked(path: Path) -> bool:

@@ -82,7 +82,15 @@ class RunFolder:
         return identity
 
     def _create(self, config: Config) -> None:
-        ours = (self.weights, self.checkpoints, self.groups, self.ledger, self.metrics, self.evals, self.status)
+        ours = (
+            self.weights,
+            self.checkpoints,
+            self.groups,
+            self.ledger,
+            self.metrics,
+            self.evals,
+            self.status,
+        )
         taken = [path.name for path in ours if path.exists()]
         with exclusive_lock(self.lock("create"), patience_s=30):
             if self.identity_file.exists():

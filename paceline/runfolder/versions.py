@@ -48,6 +48,11 @@ def newest_version(folder: RunFolder) -> int:
     return max(numbered_folders(folder.weights), default=0)
 
 
+def newest_checkpoint(folder: RunFolder) -> int:
+    """Its step; 0 if there is none."""
+    return max(numbered_folders(folder.checkpoints), default=0)
+
+
 def read_manifest(folder: RunFolder, version: int) -> Manifest:
     return msgspec.json.decode((folder.version(version) / MANIFEST).read_bytes(), type=Manifest)
 

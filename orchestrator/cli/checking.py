@@ -1,0 +1,58 @@
+"""Loads a config for a command, with the checks that need more than the config: user code and the model."""
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.processes import describe_exit, python_command
+from orchestrator.runner.inspection import code_problems
+from paceline.config.loading import load_config
+from paceline.config.rules import Problem
+from paceline.config.schema import Config
+from paceline.envs import BUILT_IN
+from paceline.hub import ModelNotFound, model_folder
+
+
+def checked_config(
+    files: Sequence[str],
+    assignments: Sequence[str] | None,
+    *,
+    training: bool | None = None,
+    load_envs: bool = True,
+    fetch_model: bool = True,
+) -> Config:
+    """Nothing is downloaded for a config that has a mistake."""
+    checks = [_code_problems] * load_envs + [_model_problems] * fetch_model
+    for check in checks:
+        load_config(files, assignments or (), training=training, further_problems=check)
+    return load_config(files, assignments or (), training=training)  # the model's context is known by now
+
+
+def _model_problems(config: Config) -> list[Problem]:
+    try:
+        model_folder(config.model.name, weights=bool(config.train.envs or config.inference.workers))
+    except ModelNotFound as error:
+        return [(("model", "name"), str(error))]
+    return []
+
+
+def _code_problems(config: Config) -> list[Problem]:
+    """Users' files are imported in a process of their own, since they may start threads, print or exit."""
+    if all(env.env in BUILT_IN for env in config.envs().values()) and ":" not in (
+        config.renderer.dialect or ""
+    ):
+        return code_problems(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch, "problems.json")
+        ended = subprocess.run(
+            python_command("orchestrator.runner.inspection", answer),
+            input=msgspec.json.encode(config),
+            stdout=subprocess.DEVNULL,
+        )
+        if answer.exists():
+            return msgspec.json.decode(answer.read_bytes(), type=list[Problem])
+    split = "train" if config.train.envs else "eval"
+    return [((split, "envs"), f"the process that imported them {describe_exit(ended.returncode)}")]

@@ -1,0 +1,61 @@
+"""What `run`, `eval` and the one-role commands do: claim the run folder, then supervise."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.cli.progress import Messages, progress_view
+from orchestrator.supervisor import launches
+from orchestrator.supervisor.supervisor import Supervisor, role_locks
+from paceline.config.loading import to_toml
+from paceline.config.schema import Config
+from paceline.config.tree import ConfigError
+from paceline.role import Fatal
+from paceline.runfolder.files import write_atomically
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import Role
+
+
+def run_all(config: Config) -> None:
+    roles: set[Role] = {"orchestrator", "trainer"} if config.train.envs else {"orchestrator"}
+    with _claimed(config, roles) as (config_file, locks):
+        wanted = [launches.worker(config, config_file, index) for index in range(config.inference.workers)]
+        if config.train.envs:
+            wanted.append(launches.trainer(config, config_file))
+        wanted.append(launches.orchestrator(config_file))
+        with progress_view(config) as view:
+            ending = Supervisor(config, wanted, view, keeps_logs=True).run(locks)
+        view.conclude(ending)
+
+
+def run_one(config: Config, role: Role, index: int = 0) -> None:
+    with _claimed(config, {role}) as (config_file, locks):
+        if role == "orchestrator":
+            launch = launches.orchestrator(config_file)
+        elif role == "trainer":
+            launch = launches.trainer(config, config_file)
+        else:
+            launch = launches.worker(config, config_file, index)
+        Supervisor(config, [launch], Messages(), keeps_logs=False).run(locks)
+
+
+@contextmanager
+def _claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]]:
+    """The file from which children read the config, and the roles' locks."""
+    folder = RunFolder(config.run.dir)
+    try:
+        folder.claim(config)
+    except (Fatal, OSError) as error:
+        raise ConfigError(f"run.dir: {error}") from None
+    with role_locks(folder, roles) as locks:
+        if "orchestrator" in roles and (config.train.envs or not folder.resolved_config.exists()):
+            write_atomically(folder.resolved_config, to_toml(config).encode())
+        config_file = folder.live / f"config-{uuid.uuid4().hex}.json"
+        write_atomically(config_file, msgspec.json.encode(config), durable=False)
+        try:
+            yield config_file, locks
+        finally:
+            config_file.unlink(missing_ok=True)

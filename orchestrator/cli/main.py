@@ -1,0 +1,118 @@
+"""The commands. Exit codes: 0 when done or stopped, 1 when a run fails, 2 for bad input."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import launching
+from orchestrator.cli.checking import checked_config
+from orchestrator.cli.export import export_weights
+from orchestrator.cli.rollouts import print_rollouts
+from orchestrator.cli.status import print_status
+from paceline.config.loading import to_toml
+from paceline.config.tree import ConfigError
+from paceline.role import Fatal
+from paceline.runfolder.layout import RunFolder
+
+app = typer.Typer(
+    help="Asynchronous reinforcement learning for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Files = Annotated[
+    list[str],
+    typer.Argument(metavar="CONFIG...", help="TOML files or shipped configs' names; later ones win."),
+]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides one key. May be repeated.")
+]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def run(files: Files, assignments: Assignments = None) -> None:
+    """Start every process and train. On an existing run folder, resume."""
+    launching.run_all(checked_config(files, assignments, training=True))
+
+
+@app.command("eval")
+def evaluate(files: Files, assignments: Assignments = None) -> None:
+    """Run the evals only: on the run folder's newest weights, or else on the model."""
+    launching.run_all(checked_config(files, assignments, training=False))
+
+
+@app.command()
+def check(files: Files, assignments: Assignments = None) -> None:
+    """Validate a config, and print it resolved."""
+    print(to_toml(checked_config(files, assignments, fetch_model=False)), end="")
+
+
+@app.command()
+def status(run_dir: RunDir, as_json: AsJson = False) -> None:
+    """Show a run's state and processes."""
+    print_status(_existing(run_dir), as_json)
+
+
+@app.command()
+def rollouts(run_dir: RunDir, as_json: AsJson = False) -> None:
+    """List a run's groups, one per line, live or afterwards."""
+    print_rollouts(_existing(run_dir), as_json)
+
+
+@app.command()
+def export(run_dir: RunDir, out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR")]) -> None:
+    """Write the newest published weights as a Hugging Face folder."""
+    version = export_weights(_existing(run_dir), out_dir)
+    print(f"Exported version {version} to {out_dir}")
+
+
+@app.command(rich_help_panel="One role, for a cluster's own supervisor")
+def orchestrator(files: Files, assignments: Assignments = None) -> None:
+    """Run the orchestrator and its runners."""
+    launching.run_one(checked_config(files, assignments), "orchestrator")
+
+
+@app.command(rich_help_panel="One role, for a cluster's own supervisor")
+def trainer(files: Files, assignments: Assignments = None) -> None:
+    """Run the trainer's ranks."""
+    launching.run_one(checked_config(files, assignments, training=True, load_envs=False), "trainer")
+
+
+@app.command(rich_help_panel="One role, for a cluster's own supervisor")
+def worker(
+    files: Files,
+    assignments: Assignments = None,
+    index: Annotated[
+        int, typer.Option(min=0, help="Sets it apart on its machine: picks its port and GPU.")
+    ] = 0,
+) -> None:
+    """Run one inference worker."""
+    launching.run_one(checked_config(files, assignments, load_envs=False), "worker", index)
+
+
+def _existing(run_dir: Path) -> RunFolder:
+    folder = RunFolder(run_dir)
+    try:
+        folder.identity()
+    except Fatal as error:
+        raise ConfigError(str(error)) from None
+    return folder
+
+
+def main() -> None:
+    try:
+        app(prog_name="paceline")
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # as in `paceline rollouts | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Fatal, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

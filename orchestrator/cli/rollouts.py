@@ -1,0 +1,74 @@
+"""`paceline rollouts`: the ledger's groups joined with their episodes."""
+
+import sys
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from orchestrator.ledger.group import Group
+from orchestrator.ledger.payloads import read_record
+from orchestrator.ledger.reading import all_groups
+from paceline.arrays import floats, ints
+from paceline.records import EpisodeRecord, GroupRecord, Turn, prompt_ids
+from paceline.role import Fatal
+from paceline.runfolder.layout import RunFolder
+
+
+def print_rollouts(folder: RunFolder, as_json: bool) -> None:
+    """A damaged file costs only its own group, and is reported at the end."""
+    faults = []
+    for group in all_groups(folder):
+        if not as_json:
+            print(_one_line(group))
+            continue
+        try:
+            record = read_record(folder, group.id) if group.has_record else GroupRecord()
+        except Fatal as error:
+            faults.append(str(error))
+            record = GroupRecord()
+        sys.stdout.buffer.write(msgspec.json.encode(_expanded(group, record)) + b"\n")
+    sys.stdout.flush()
+    if faults:
+        raise Fatal("\n".join(faults))
+
+
+def _one_line(group: Group) -> str:
+    rewards = group.summary.rewards if group.summary else []
+    shown = " ".join("failed" if reward is None else f"{reward:.3g}" for reward in rewards)
+    fate = group.status + (f" ({group.reason})" if group.reason else "")
+    step = "-" if group.step is None else group.step
+    return (
+        f"{group.id:>6}  {group.split:<5}  {group.env}  {group.task_id or '-'}  step {step}  {fate}  {shown}"
+    )
+
+
+def _expanded(group: Group, record: GroupRecord) -> dict[str, Any]:
+    return {
+        **{
+            name: getattr(group, name)
+            for name in ("id", "env", "task_id", "split", "status", "step", "reason")
+        },
+        "metadata": record.metadata,
+        "metrics": record.metrics,
+        "episodes": list(map(_episode, record.episodes)),
+    }
+
+
+def _episode(episode: EpisodeRecord) -> dict[str, Any]:
+    turns = [_turn(turn, prompt_ids(episode.turns, index)) for index, turn in enumerate(episode.turns)]
+    return asdict(episode) | {"turns": turns}
+
+
+def _turn(turn: Turn, prompt: bytes) -> dict[str, Any]:
+    return {
+        "prompt_ids": ints(prompt).tolist(),
+        "token_ids": ints(turn.token_ids).tolist(),
+        "logprobs": floats(turn.logprobs).tolist(),
+        "versions": ints(turn.versions).tolist(),
+        **{
+            name: getattr(turn, name)
+            for name in ("parent", "temperature", "trained", "reply", "model_s", "env_s")
+        },
+        "turn_s": turn.model_s + turn.env_s,
+    }

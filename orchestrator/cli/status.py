@@ -1,0 +1,23 @@
+"""`paceline status`."""
+
+import json
+
+import msgspec
+
+from orchestrator.status import current_status
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import registered
+
+
+def print_status(folder: RunFolder, as_json: bool) -> None:
+    status = current_status(folder)
+    processes = [{"role": each.role, "pid": each.pid, "host": each.host} for each in registered(folder)]
+    if as_json:
+        print(json.dumps(msgspec.structs.asdict(status) | {"processes": processes}))
+        return
+    print(f"{status.state}, after step {status.step}")
+    for title, text in (("waiting for", status.waiting_for), ("error:", status.error), ("url:", status.url)):
+        if text:
+            print(title, text)
+    for process in processes:
+        print("{role:<13} pid {pid} on {host}".format(**process))

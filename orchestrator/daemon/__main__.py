@@ -1,0 +1,28 @@
+"""The orchestrator's process: `python -m orchestrator.daemon CONFIG_JSON`. On SIGTERM it stops cleanly."""
+
+import asyncio
+import signal
+import sys
+from pathlib import Path
+
+import uvloop
+
+from orchestrator.daemon.daemon import Daemon
+from paceline.config.schema import Config
+from paceline.role import run_role
+
+
+async def main(config: Config) -> None:
+    daemon = Daemon(config, Path(sys.argv[1]))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, daemon.stop)
+    try:
+        await daemon.run()
+    except ExceptionGroup as group:
+        error: Exception = group
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__
+
+
+if __name__ == "__main__":
+    run_role(lambda config: uvloop.run(main(config)))

@@ -1,0 +1,119 @@
+"""The planner and the files that it keeps, on a thread of their own, so a slow disk never blocks the loop.
+
+What the ledger names is on disk first: a group's payload before its result, a version before its step.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from orchestrator.ledger import journal
+from orchestrator.ledger.group import Group
+from orchestrator.ledger.ledger import Ledger
+from orchestrator.ledger.payloads import read_record, samples_of
+from orchestrator.schedule.planner import News, Plan, Planner
+from paceline import wire
+from paceline.config.schema import Config
+from paceline.episode import Split
+from paceline.role import Fatal
+from paceline.runfolder import files
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.versions import newest_checkpoint, newest_version, read_manifest
+
+T = TypeVar("T")
+
+
+@dataclass
+class Mail:
+    """What has come in since the last plan."""
+
+    news: News = field(default_factory=News)
+    payloads: dict[int, bytes] = field(default_factory=dict)
+
+
+class Books:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._thread = ThreadPoolExecutor(1, "books")
+        self._created_at = folder.identity().created_at
+        self._planner: Planner | None = None
+
+    async def open(self) -> int:
+        """The last finished step."""
+        return await self._do(self._open)
+
+    async def start_planning(self, sizes: Mapping[tuple[Split, str], int]) -> None:
+        self._planner = await self._do(Planner, self._config, self._ledger, sizes, self._elapsed_s)
+
+    async def advance(self, mail: Mail) -> Plan:
+        return await self._do(self._advance, mail)
+
+    async def stop_planning(self) -> None:
+        assert self._planner
+        await self._do(self._planner.stop)
+
+    async def close(self) -> None:
+        await self._do(self._ledger.close)
+
+    async def stream_item(self, position: wire.Position) -> tuple[bytes, wire.Position] | None:
+        """The trainer's message at `position`, and the position after it. None if there is none yet."""
+        return await self._do(self._stream_item, position)
+
+    async def groups_after(self, group_id: int, limit: int) -> list[Group]:
+        return await self._do(self._ledger.groups_after, group_id, limit)
+
+    async def last_step_is_saved(self) -> bool:
+        return await self._do(newest_checkpoint, self._folder) >= self._config.run.steps
+
+    async def remove_versions(self, before: int, keep: Collection[int]) -> None:
+        await asyncio.to_thread(self._remove_versions, before, keep)
+
+    def _open(self) -> int:
+        self._ledger = Ledger.own(self._folder.ledger)
+        journal.rewrite(self._folder.metrics, self._ledger.step_lines())
+        journal.rewrite(self._folder.evals, self._ledger.eval_lines())
+        recorded, published = self._ledger.trained_steps(), newest_version(self._folder)
+        if published < recorded:
+            raise Fatal(f"{self._folder.version(recorded)} is missing: it holds the run's newest weights")
+        if published > self._ledger.sealed_steps():
+            raise Fatal(f"{self._folder.ledger} is missing or out of date: it does not know step {published}")
+        return recorded
+
+    def _advance(self, mail: Mail) -> Plan:
+        assert self._planner
+        for group_id, payload in mail.payloads.items():
+            files.write_atomically(self._folder.group(group_id), payload)
+        step = self._planner.version + 1
+        while self._folder.version(step).is_dir():
+            mail.news.published[step] = read_manifest(self._folder, step).result
+            step += 1
+        plan = self._planner.advance(mail.news)
+        journal.append(self._folder.metrics, plan.steps)
+        journal.append(self._folder.evals, plan.evals)
+        return plan
+
+    def _stream_item(self, position: wire.Position) -> tuple[bytes, wire.Position] | None:
+        item: wire.StreamItem
+        if group := self._ledger.group_at(position.step, position.index):
+            item = wire.GroupSamples(position, samples_of(read_record(self._folder, group.id)))
+        elif position.step <= self._ledger.sealed_steps():
+            item = wire.Seal(position)
+        else:
+            return None
+        return msgspec.msgpack.encode(item), item.following
+
+    def _remove_versions(self, before: int, keep: Collection[int]) -> None:
+        for version in files.numbered_folders(self._folder.weights):
+            if version < before and version not in keep:
+                files.remove_folder(self._folder.version(version))
+
+    def _elapsed_s(self) -> float:
+        return time.time() - self._created_at
+
+    async def _do(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)

@@ -1,0 +1,202 @@
+"""The orchestrator's loop: collect what has happened, ask the planner, carry out its plan."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from inference.client import http_session
+from orchestrator.daemon.books import Books, Mail
+from orchestrator.daemon.fleet import Fleet
+from orchestrator.daemon.link import Link
+from orchestrator.daemon.metrics import Metrics
+from orchestrator.daemon.routes import application
+from orchestrator.daemon.runners import Runners
+from orchestrator.ledger.group import Group
+from orchestrator.runner import messages
+from orchestrator.schedule.planner import Plan
+from orchestrator.status import State, Status, write_status
+from paceline.config.schema import Config
+from paceline.listening import listen
+from paceline.role import Fatal
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import register
+from paceline.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.25
+_MAX_FAILED_STEPS = 10
+
+
+class Daemon:
+    def __init__(self, config: Config, config_file: Path) -> None:
+        self._config = config
+        self._folder = folder = RunFolder(config.run.dir)
+        self._wake = asyncio.Event()
+        self._mail = Mail()
+        self._http = http_session()
+        self._books = Books(config, folder)
+        self._metrics = Metrics()
+        self._fleet = Fleet(config, folder, self._http, self._on_fleet_change)
+        self._link = Link(folder.identity().id, self._books.stream_item, self._wake.set)
+        self._runners = Runners(config.orchestrator, config_file, self._on_report, self._on_lost)
+        self._playing: dict[int, Group] = {}
+        self._plan: Plan | None = None
+        self._status = Status()
+        self._last_progress = time.monotonic()
+        self._failed_steps = 0
+        self._is_stopping = False
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wake.set()
+
+    async def run(self) -> None:
+        settings = self._config.orchestrator
+        step = await self._books.open()
+        server = web.AppRunner(application(self._books, self._metrics, self._why_not_ready), access_log=None)
+        url = await listen(server, settings.host, settings.port, "orchestrator.port")
+        samples_address = self._link.bind(settings.host, settings.samples_port)
+        register(self._folder, "orchestrator", url=url, samples_address=samples_address)
+        self._status = Status(step=step, url=url)
+        log.info("listening at %s, after step %d", url, step)
+        try:
+            async with asyncio.TaskGroup() as group:
+                parts = [group.create_task(part.run()) for part in (self._fleet, self._link, self._runners)]
+                ending = await self._loop()
+                for part in parts:
+                    part.cancel()
+        finally:
+            await self._fleet.release()
+            await self._http.close()
+        await self._books.close()
+        write_status(self._folder, Status(state=ending, step=self._status.step))
+
+    async def _loop(self) -> State:
+        while not self._runners.envs.done():
+            if self._is_stopping:
+                return "stopped"
+            await self._publish_status()
+            await asyncio.wait([self._runners.envs], timeout=_TICK_S)
+        await self._books.start_planning(
+            {(env.split, env.env): env.tasks for env in self._runners.envs.result()}
+        )
+        while True:
+            is_last_round = self._is_stopping
+            self._wake.clear()
+            mail, self._mail = self._mail, Mail()
+            mail.news.serving = None if is_last_round else self._fleet.admission_version
+            plan = await self._books.advance(mail)
+            await self._carry_out(plan)
+            # Until the last step is saved, a trainer that dies needs us for its replay.
+            if plan.done and (not self._config.train.envs or await self._books.last_step_is_saved()):
+                return "done"
+            if is_last_round:
+                await self._books.stop_planning()
+                return "stopped"
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), _TICK_S)
+
+    async def _carry_out(self, plan: Plan) -> None:
+        before, self._plan = self._plan, plan
+        self._fleet.aim(plan.version, plan.leases[0] if plan.leases else None)
+        for group in plan.start:
+            self._playing[group.id] = group
+            self._runners.play(self._job(group))
+        self._link.notice_new_items()
+        self._metrics.count_plan(plan)
+        if plan.steps:
+            self._last_progress = time.monotonic()
+        await self._publish_status()
+        if not before or (before.version, before.leases) != (plan.version, plan.leases) or plan.done:
+            await self._books.remove_versions(plan.version, {*plan.leases, *self._fleet.versions_in_use})
+        self._give_up_if_all_fails(plan)
+
+    def _job(self, group: Group) -> messages.Play:
+        return messages.Play(
+            group_id=group.id,
+            split=group.split,
+            env=group.env,
+            task_index=group.task_index,
+            size=group.size,
+            version=group.version,
+            seed=derive_seed(self._config.run.seed, group.split, group.env, group.draw),
+        )
+
+    def _give_up_if_all_fails(self, plan: Plan) -> None:
+        for line in plan.steps:
+            self._failed_steps = self._failed_steps + 1 if line.errors == line.episodes else 0
+            if self._failed_steps >= min(_MAX_FAILED_STEPS, self._config.run.steps):
+                steps = "step" if self._failed_steps == 1 else f"{self._failed_steps} steps"
+                raise Fatal(f"every episode of the last {steps} failed, such as with: {line.first_error}")
+
+    def _on_report(self, message: messages.Started | messages.Finished) -> None:
+        if isinstance(message, messages.Started):
+            self._mail.news.task_ids[message.group_id] = message.task_id
+            return
+        group = self._playing.pop(message.group_id)
+        self._mail.news.finished[group.id] = message.summary
+        self._mail.payloads[group.id] = message.record
+        self._metrics.count_group(group.split, group.env, message.summary)
+        self._last_progress = time.monotonic()
+        self._wake.set()
+
+    def _on_lost(self, group_ids: list[int]) -> None:
+        for group_id in group_ids:
+            del self._playing[group_id]
+        self._mail.news.lost += group_ids
+        self._metrics.lost_groups.inc(len(group_ids))
+        self._wake.set()
+
+    def _on_fleet_change(self) -> None:
+        self._runners.tell_workers(self._fleet.serving)
+        self._wake.set()
+
+    async def _publish_status(self) -> None:
+        missing = self._missing_part()
+        is_stalled = time.monotonic() - self._last_progress > self._config.orchestrator.stall_s
+        status = replace(self._status, step=self._plan.version if self._plan else self._status.step)
+        if is_stalled:
+            status = replace(status, state="stalled", waiting_for=missing or self._slow_part())
+        elif missing and status.state == "starting":
+            status = replace(status, waiting_for=missing)
+        else:
+            status = replace(status, state="running", waiting_for=None)
+        self._metrics.stalled.set(is_stalled)
+        self._metrics.workers.set(len(self._fleet.serving))
+        self._metrics.runners.set(self._runners.ready)
+        if status != self._status:
+            if is_stalled:
+                log.warning("stalled: waiting for %s", status.waiting_for)
+            self._status = status
+            await asyncio.to_thread(write_status, self._folder, status)
+
+    def _why_not_ready(self) -> str | None:
+        return self._missing_part() or self._status.waiting_for
+
+    def _missing_part(self) -> str | None:
+        if not self._runners.ready:
+            return "a runner to start its envs"
+        if not self._fleet.serving:
+            return f"a worker ({self._fleet.last_fault})" if self._fleet.last_fault else "a worker"
+        return None
+
+    def _slow_part(self) -> str:
+        plan = self._plan
+        if plan and not plan.leases and (plan.sealed_steps > plan.version or plan.done):
+            if not self._link.has_trainer:
+                return "the trainer to connect"
+            return (
+                "the trainer's last checkpoint"
+                if plan.done
+                else f"the trainer to finish step {plan.version + 1}"
+            )
+        if self._playing:
+            oldest = next(iter(self._playing.values()))
+            return f"{len(self._playing)} groups, the oldest being group {oldest.id} of {oldest.env}"
+        return "a worker to load new weights"

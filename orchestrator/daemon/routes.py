@@ -1,0 +1,47 @@
+"""The orchestrator's HTTP routes."""
+
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from orchestrator.daemon.books import Books
+from orchestrator.daemon.metrics import Metrics
+from orchestrator.ledger.reading import GROUPS_ROUTE, PAGE_SIZE
+
+_MAX_GROUP_ID = 2**63 - 1
+
+
+def application(books: Books, metrics: Metrics, why_not_ready: Callable[[], str | None]) -> web.Application:
+    async def healthz(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(request: web.Request) -> web.Response:
+        reason = why_not_ready()
+        return (
+            web.Response(text=f"waiting for {reason}\n", status=503) if reason else web.Response(text="ok\n")
+        )
+
+    async def prometheus(request: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    async def groups(request: web.Request) -> web.Response:
+        after = request.query.get("after", "0")
+        if not after.isdecimal() or int(after[:20]) > _MAX_GROUP_ID:
+            raise web.HTTPBadRequest(text="after must be a group's id\n")
+        page = await books.groups_after(int(after), PAGE_SIZE)
+        return web.Response(body=msgspec.json.encode(page), content_type="application/json")
+
+    app = web.Application()
+    app.add_routes(
+        [
+            web.get("/healthz", healthz),
+            web.get("/readyz", readyz),
+            web.get("/metrics", prometheus),
+            web.get(GROUPS_ROUTE, groups),
+        ]
+    )
+    return app

@@ -1,0 +1,54 @@
+"""Reads a run's groups from outside: from the ledger, or over HTTP while the orchestrator holds that."""
+
+import sqlite3
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import closing
+
+import msgspec
+
+from orchestrator.ledger.group import Group
+from orchestrator.ledger.ledger import Ledger
+from paceline.role import Fatal
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import registered
+
+GROUPS_ROUTE = "/internal/groups"
+PAGE_SIZE = 500
+_PATIENCE_S = 30
+
+
+def all_groups(folder: RunFolder) -> Iterator[Group]:
+    last_id = 0
+    while page := _page(folder, last_id):
+        yield from page
+        last_id = page[-1].id
+
+
+def _page(folder: RunFolder, after: int) -> list[Group]:
+    """Tries both ways in turn, since the orchestrator may start or end at any moment."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while True:
+        try:
+            with closing(Ledger.visit(folder.ledger)) as ledger:
+                return ledger.groups_after(after, PAGE_SIZE)
+        except sqlite3.DatabaseError as error:
+            if not folder.ledger.exists() or "no such table" in str(error):
+                return []
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
+                raise Fatal(f"cannot read {folder.ledger}: {error}") from None
+        try:
+            if owners := registered(folder, "orchestrator"):
+                return _ask(f"{owners[-1].url}{GROUPS_ROUTE}?after={after}")
+            problem = "no orchestrator is registered"
+        except (OSError, msgspec.DecodeError) as error:
+            problem = str(error)
+        if time.monotonic() > deadline:
+            raise Fatal(f"the ledger is in use, and its orchestrator cannot be reached: {problem}")
+
+
+def _ask(url: str) -> list[Group]:
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxy.open(url, timeout=_PATIENCE_S) as reply:
+        return msgspec.json.decode(reply.read(), type=list[Group])

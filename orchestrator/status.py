@@ -1,0 +1,46 @@
+"""status.json: the state of a run as its orchestrator or supervisor last knew it."""
+
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from paceline.runfolder.files import is_locked, write_atomically
+from paceline.runfolder.layout import RunFolder
+
+State = Literal["starting", "running", "paused", "stalled", "done", "stopped", "failed"]
+ENDED: tuple[State, ...] = ("done", "stopped", "failed")
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    state: State = "starting"
+    step: int = 0
+    url: str | None = None
+    waiting_for: str | None = None
+    """Set while the run is starting or stalled."""
+    error: str | None = None
+
+
+def write_status(folder: RunFolder, status: Status) -> None:
+    write_atomically(folder.status, msgspec.json.encode(status), durable=status.state in ENDED)
+
+
+def recorded_status(folder: RunFolder) -> Status:
+    try:
+        return msgspec.json.decode(folder.status.read_bytes(), type=Status)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return Status()
+
+
+def current_status(folder: RunFolder) -> Status:
+    """A run that was killed could not record it, but has lost its lock."""
+    was_alive = is_locked(folder.lock("orchestrator"))
+    status = recorded_status(folder)
+    if (
+        was_alive
+        or status.state in ENDED
+        or not folder.status.exists()
+        or is_locked(folder.lock("orchestrator"))
+    ):
+        return status
+    return replace(status, state="failed", url=None, waiting_for=None, error="the run was killed")

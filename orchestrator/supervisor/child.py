@@ -1,0 +1,58 @@
+"""One supervised process, with all that it starts."""
+
+import os
+import subprocess
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.processes import describe_exit, kill_family, marked_environment, new_mark
+from paceline.role import CAUSE_FILE_VARIABLE, Cause
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import Role
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    role: Role
+    command: list[str]
+    defaults: dict[str, str]
+    """Environment variables, for where the user has not set them."""
+
+
+class Child:
+    def __init__(self, launch: Launch, folder: RunFolder, family_mark: str, log: Path | None) -> None:
+        """Starts it. Without a `log` it writes to our own output."""
+        self.launch, self.log = launch, log
+        self._mark = new_mark()
+        self._cause_file = folder.live / f"cause-{self._mark}.json"
+        environment = launch.defaults | marked_environment(family_mark, self._mark)
+        environment[CAUSE_FILE_VARIABLE] = os.fspath(self._cause_file)
+        with log.open("ab") if log else nullcontext() as output:
+            # In a session of its own, so that Ctrl-C reaches us alone and we choose the order of stopping.
+            self.process = subprocess.Popen(
+                launch.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
+            )
+
+    @property
+    def is_running(self) -> bool:
+        return self.process.poll() is None
+
+    def bury(self) -> Cause | None:
+        """Ends whatever is left of it, and says why it failed, if it did."""
+        kill_family(self._mark, self.process.pid)
+        code = self.process.wait()
+        try:
+            cause = msgspec.json.decode(self._cause_file.read_bytes(), type=Cause)
+        except (OSError, msgspec.DecodeError):
+            cause = Cause(f"it {describe_exit(code)}", fatal=False)
+        self._cause_file.unlink(missing_ok=True)
+        return cause if code else None

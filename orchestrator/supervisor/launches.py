@@ -1,0 +1,61 @@
+"""The command and environment of each role."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+from orchestrator.processes import python_command
+from orchestrator.supervisor.child import Launch
+from paceline.config.schema import Config
+
+_EVERYWHERE = {
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def orchestrator(config_file: Path) -> Launch:
+    defaults = _EVERYWHERE | {"OMP_NUM_THREADS": "1"}
+    return Launch(
+        "orchestrator", "orchestrator", python_command("orchestrator.daemon", config_file), defaults
+    )
+
+
+def worker(config: Config, config_file: Path, index: int) -> Launch:
+    command = python_command("inference.engine", config_file, index)
+    return Launch(f"worker-{index}", "worker", command, _for_models(config))
+
+
+def trainer(config: Config, config_file: Path) -> Launch:
+    torchrun = python_command(
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={config.trainer.ranks}",
+        "--no-python",  # torchrun's own way to start Python has no -P
+    )
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return Launch(
+        "trainer",
+        "trainer",
+        torchrun + python_command("trainer", config_file),
+        _for_models(config) | loopback,
+    )
+
+
+def _for_models(config: Config) -> dict[str, str]:
+    # More threads than cores is far worse than too few: they spin while they wait for each other.
+    computing = config.inference.workers + (config.trainer.ranks if config.train.envs else 0)
+    return _EVERYWHERE | {"OMP_NUM_THREADS": str(max(1, _usable_cores() // max(1, computing)))}
+
+
+def _usable_cores() -> int:
+    """A container may see all of the host's cores, yet have a quota of a few."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores

@@ -1,0 +1,195 @@
+"""Keeps some of a run's roles alive until the run is done, stopped or hopeless."""
+
+import contextlib
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Protocol
+
+import psutil
+
+from orchestrator.status import State, Status, recorded_status, write_status
+from orchestrator.supervisor.child import Child, Launch
+from orchestrator.supervisor.reaper import reaped
+from paceline.config.schema import Config
+from paceline.role import Cause, Fatal
+from paceline.runfolder.files import Locked, exclusive_lock
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import Role, forget_ended, registered
+from paceline.runfolder.versions import newest_checkpoint
+
+_POLL_S = 0.1
+_MAX_RESTARTS = 5
+"""Of one process, with no progress of the run in between."""
+_STOP_PATIENCE_S: dict[Role, float] = {"trainer": 600, "orchestrator": 60, "worker": 5}
+"""In the order of stopping: the orchestrator must outlast the trainer to record its last step."""
+
+
+class Observer(Protocol):
+    def refresh(self) -> None: ...
+    def say(self, text: str) -> None: ...
+
+
+@contextlib.contextmanager
+def role_locks(folder: RunFolder, roles: set[Role]) -> Iterator[list[int]]:
+    """A run has one orchestrator and one trainer at a time."""
+    with contextlib.ExitStack() as stack:
+        locks = []
+        for role in sorted(roles - {"worker"}):
+            try:
+                locks.append(stack.enter_context(exclusive_lock(folder.lock(role))))
+            except Locked:
+                raise Fatal(f"{folder.path} is in use: its {role} is already running") from None
+        yield locks
+
+
+class Supervisor:
+    def __init__(
+        self, config: Config, launches: list[Launch], observer: Observer, *, keeps_logs: bool
+    ) -> None:
+        self._config, self._launches, self._observer, self._keeps_logs = (
+            config,
+            launches,
+            observer,
+            keeps_logs,
+        )
+        self._folder = RunFolder(config.run.dir)
+        self._has_orchestrator = any(launch.role == "orchestrator" for launch in launches)
+        self._first_status = recorded_status(self._folder)
+        self._children: list[Child] = []
+        self._restarts: Counter[str] = Counter()
+        self._progress: tuple[int, ...] = ()
+        self._interrupts = 0
+
+    def run(self, locks: list[int]) -> State:
+        """ "done" or "stopped". Raises `Fatal` if the run fails."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+        with reaped(locks) as self._mark:
+            try:
+                self._children += map(self._start, self._launches)
+                ending = self._watch()
+                self._stop_all()
+            except Fatal as error:
+                with contextlib.suppress(Fatal):
+                    self._stop_all()
+                self._record("failed", str(error))
+                raise
+            finally:
+                forget_ended(self._folder)
+        self._record(ending)
+        return ending
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        # Schedulers may repeat SIGTERM, so only a second Ctrl-C cuts the save short.
+        self._interrupts = self._interrupts + 1 if number == signal.SIGINT else max(1, self._interrupts)
+
+    def _start(self, launch: Launch) -> Child:
+        if launch.role == "orchestrator":
+            self._record("starting")
+        self._folder.logs.mkdir(exist_ok=True)
+        log = self._folder.logs / f"{launch.name}.log" if self._keeps_logs else None
+        return Child(launch, self._folder, self._mark, log)
+
+    def _watch(self) -> State:
+        while not self._interrupts:
+            for child in [child for child in self._children if not child.is_running]:
+                self._children.remove(child)
+                cause = child.bury()
+                if not cause and child.launch.role == "orchestrator":
+                    return recorded_status(self._folder).state
+                if cause or not self._has_done_its_work(child):
+                    self._restart(child, cause or Cause("it was told to stop", fatal=False))
+            if not self._children or self._is_done_elsewhere():
+                return "done"
+            self._observer.refresh()
+            time.sleep(_POLL_S)
+        if any(child.launch.role == "trainer" for child in self._children):
+            self._observer.say("Saving and stopping. Press Ctrl-C again to quit without saving.")
+        return "stopped"
+
+    def _has_done_its_work(self, child: Child) -> bool:
+        return child.launch.role == "trainer" and newest_checkpoint(self._folder) >= self._config.run.steps
+
+    def _is_done_elsewhere(self) -> bool:
+        if self._has_orchestrator:
+            return False
+        status = recorded_status(self._folder)
+        if status.state != "done":
+            self._first_status = status
+            return False
+        # An earlier run's "done" does not count if this config asks for more.
+        return status != self._first_status or bool(
+            self._config.train.envs and status.step >= self._config.run.steps
+        )
+
+    def _restart(self, child: Child, cause: Cause) -> None:
+        name = child.launch.name
+        if cause.fatal:
+            raise Fatal(cause.text)
+        if (progress := self._measure_progress()) != self._progress:
+            self._progress = progress
+            self._restarts.clear()
+        self._restarts[name] += 1
+        see_log = f" (see {child.log})" if child.log else ""
+        if self._restarts[name] > _MAX_RESTARTS:
+            raise Fatal(f"the {name} failed {self._restarts[name]} times in a row{see_log}:\n{cause.text}")
+        if not self._interrupts:
+            self._observer.say(f"Restarting the {name}{see_log}: {cause.text.splitlines()[-1]}")
+            self._children.append(self._start(child.launch))
+
+    def _measure_progress(self) -> tuple[int, ...]:
+        return tuple(
+            path.stat().st_size if path.exists() else 0 for path in (self._folder.metrics, self._folder.evals)
+        )
+
+    def _stop_all(self) -> None:
+        unsaved = None
+        for role, patience_s in _STOP_PATIENCE_S.items():
+            children = [child for child in self._children if child.launch.role == role]
+            stopping = list(filter(self._ask_to_stop, children))
+            deadline = time.monotonic() + patience_s
+            while (
+                any(child.is_running for child in stopping)
+                and self._interrupts < 2
+                and time.monotonic() < deadline
+            ):
+                self._observer.refresh()
+                time.sleep(_POLL_S / 5)
+            for child in children:
+                self._children.remove(child)
+                cause = child.bury()
+                if cause and role == "trainer" and child in stopping:
+                    unsaved = cause
+        self._observer.refresh()
+        if unsaved and newest_checkpoint(self._folder) < recorded_status(self._folder).step:
+            self._observer.say(
+                f"The trainer did not save: {unsaved.text.splitlines()[-1]}. "
+                "It will replay the steps since its last checkpoint."
+            )
+
+    def _ask_to_stop(self, child: Child) -> bool:
+        """False if there is nothing to wait for."""
+        if not child.is_running:
+            return False
+        if child.launch.role != "trainer":
+            child.process.terminate()
+            return True
+        # Not through torchrun, which gives its ranks only 30 s to save.
+        ranks = {entry.pid for entry in registered(self._folder, "trainer")}
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            ranks &= {each.pid for each in psutil.Process(child.process.pid).children(recursive=True)}
+            if len(ranks) < self._config.trainer.ranks:  # still starting, so there is nothing to save
+                return False
+            for pid in ranks:
+                os.kill(pid, signal.SIGTERM)
+        return True
+
+    def _record(self, state: State, error: str | None = None) -> None:
+        if self._has_orchestrator:
+            write_status(
+                self._folder, Status(state=state, step=recorded_status(self._folder).step, error=error)
+            )
