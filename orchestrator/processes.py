@@ -30,7 +30,7 @@ def marked_environment(*marks: str) -> dict[str, str]:
 
 
 def kill_family(mark: str, leader: int | None = None) -> None:
-    """`leader` is the marked child's id. Its process group also holds descendants with a wiped environment."""
+    """`leader` is the marked child's id. Its process group has descendants that lost the mark too."""
     deadline = time.monotonic() + _PATIENCE_S
     while True:
         family = _family(mark)

@@ -49,7 +49,7 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _is_taken(name: str, path: Path) -> bool:
-    """Under its own name, a file is loaded once even if a neighbour imports it, and its classes can be pickled."""
+    """Under its own name, a file loads once even if a neighbour imports it, and its classes pickle."""
     try:
         found = importlib.util.find_spec(name)
     except ValueError:

@@ -4,6 +4,8 @@ The batches form one stream: each step's groups, then its seal. The trainer stat
 stream and takes only the item that comes next, so a message that is lost or sent twice does no harm.
 """
 
+from typing import Any
+
 import msgspec
 import zmq
 
@@ -61,7 +63,7 @@ class Progress(msgspec.Struct):
 StreamItem = GroupSamples | Seal
 
 
-def configure(socket: "zmq.Socket[bytes]") -> None:
+def configure(socket: "zmq.Socket[Any]") -> None:
     """Makes ZMQ drop a link that has gone silent, which leads to a reconnect."""
     socket.setsockopt(zmq.HEARTBEAT_IVL, _HEARTBEAT_MS)
     socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, _SILENCE_MS)

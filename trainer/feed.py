@@ -41,7 +41,7 @@ class Feed:
             return None
 
     def _run(self) -> None:
-        socket = zmq.Context.instance().socket(zmq.DEALER)
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         wire.configure(socket)
         socket.setsockopt(zmq.IMMEDIATE, 1)  # no stale reports wait for a connection
         reported, due = None, 0.0

@@ -122,7 +122,7 @@ class Publisher:
         for path in text_files(self._base_model):
             shutil.copyfile(path, staging / path.name)
         config = json.loads((staging / "config.json").read_bytes())
-        # Otherwise transformers would load these weights in the base model's type, and round the training away.
+        # Or transformers would load these weights in the base model's type, and round the training away.
         config["dtype"] = config["torch_dtype"] = str(self._dtype).removeprefix("torch.")
         (staging / "config.json").write_text(json.dumps(config, indent=2))
         if len(shards) > 1:

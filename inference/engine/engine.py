@@ -119,7 +119,7 @@ class Engine:
         if not batch.rows:  # the pass went to making room
             return
         device = self.model.device
-        wanted = sorted({row for _, row, *_ in (*batch.sampled, *batch.scored)})
+        wanted = sorted({row for _, row in batch.sampled} | {row for _, row, _ in batch.scored})
         index_of = {row: index for index, row in enumerate(wanted)}
         self._cache.row_slots = torch.tensor([node.slot for node in batch.rows], device=device)
         logits = tree_logits(

@@ -208,13 +208,13 @@ def _json(body: Any, status: int = 200) -> web.Response:
 
 
 @web.middleware
-async def _errors_as_json(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except (_Refusal, web.HTTPException) as error:
         message, status = str(error), error.status
     except Exception as error:
-        log.exception("%s failed", http.path)
+        log.exception("%s failed", request.path)
         message, status = str(error), 500
     kind = "BadRequestError" if status < 500 else "InternalServerError"
     return _json({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)

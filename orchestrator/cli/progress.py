@@ -101,7 +101,8 @@ def progress_view(config: Config) -> Iterator[ProgressView]:
 
 def _describe_step(line: StepLine, steps: int) -> str:
     return (
-        f"step {line.step:>{len(str(steps))}}/{steps}  reward {_number(line.reward)}  loss {_number(line.loss):>6}  "
+        f"step {line.step:>{len(str(steps))}}/{steps}  "
+        f"reward {_number(line.reward)}  loss {_number(line.loss):>6}  "
         f"groups trained {line.groups.get('trained', 0)}/{sum(line.groups.values())}  {line.elapsed_s:.0f} s"
         + ("  skipped: the gradient was not finite" if line.non_finite else "")
         + _describe_faults(line)

@@ -144,8 +144,9 @@ class Runners:
                     f"{now.split}.envs.{now.env} gave one runner {was.tasks} tasks and another {now.tasks}"
                 )
         seat.channel = channel
-        for message in (self._workers, *seat.jobs.values()):
-            channel.send(message)
+        channel.send(self._workers)
+        for job in seat.jobs.values():
+            channel.send(job)
 
     async def _listen(self, seat: _Seat, channel: messages.Channel) -> None:
         while True:

@@ -19,14 +19,14 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class SamplingOverride(Table, kw_only=True):
+class SamplingOverride(Table, frozen=True, kw_only=True):
     temperature: AtLeastZero | None = None
     max_tokens: Positive | None = None
     top_p: Share | None = None
     top_k: Count | None = None
 
 
-class Sampling(Table, kw_only=True):
+class Sampling(Table, frozen=True, kw_only=True):
     temperature: AtLeastZero = 1.0
     max_tokens: Positive | None = None
     top_p: Share = 1.0
@@ -42,25 +42,25 @@ class Sampling(Table, kw_only=True):
         return self.top_p < 1 or self.top_k > 0
 
 
-class RunConfig(Table, kw_only=True):
+class RunConfig(Table, frozen=True, kw_only=True):
     dir: Name
     steps: Positive = 100
     seed: int = 0
 
 
-class ModelConfig(Table, kw_only=True):
+class ModelConfig(Table, frozen=True, kw_only=True):
     name: Name
     max_length: Annotated[int, Meta(ge=2)] = 4096
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
-class RendererConfig(Table, kw_only=True):
+class RendererConfig(Table, frozen=True, kw_only=True):
     dialect: Name | None = None
     template_args: dict[str, Any] = {}
     reasoning: Literal["keep", "template"] = "keep"
 
 
-class EnvConfig(Table, kw_only=True):
+class EnvConfig(Table, frozen=True, kw_only=True):
     env: Name
     args: dict[str, Any] = {}
     sampling: SamplingOverride = field(default_factory=SamplingOverride)
@@ -71,15 +71,15 @@ class EnvConfig(Table, kw_only=True):
     cleanup_timeout_s: AboveZero = 60.0
 
 
-class TrainEnvConfig(EnvConfig, kw_only=True):
+class TrainEnvConfig(EnvConfig, frozen=True, kw_only=True):
     weight: AtLeastZero = 1.0
 
 
-class EvalEnvConfig(EnvConfig, kw_only=True):
+class EvalEnvConfig(EnvConfig, frozen=True, kw_only=True):
     repeats: Positive = 1
 
 
-class TrainConfig(Table, kw_only=True):
+class TrainConfig(Table, frozen=True, kw_only=True):
     groups_per_step: Positive = 8
     group_size: Annotated[int, Meta(ge=2)] = 8
     max_staleness: Count = 2
@@ -89,17 +89,17 @@ class TrainConfig(Table, kw_only=True):
     envs: dict[str, TrainEnvConfig] = {}
 
 
-class EvalConfig(Table, kw_only=True):
+class EvalConfig(Table, frozen=True, kw_only=True):
     every: Count = 10
     concurrency: Positive = 256
     envs: dict[str, EvalEnvConfig] = {}
 
 
-class LossConfig(Table, kw_only=True):
+class LossConfig(Table, frozen=True, kw_only=True):
     max_ratio: Annotated[float, Meta(ge=1)] = 2.0
 
 
-class TrainerConfig(Table, kw_only=True):
+class TrainerConfig(Table, frozen=True, kw_only=True):
     ranks: Positive = 1
     lr: AtLeastZero = 1e-6
     betas: tuple[Decay, Decay] = (0.9, 0.999)
@@ -110,7 +110,7 @@ class TrainerConfig(Table, kw_only=True):
     loss: LossConfig = field(default_factory=LossConfig)
 
 
-class InferenceConfig(Table, kw_only=True):
+class InferenceConfig(Table, frozen=True, kw_only=True):
     engine: Literal["embedded", "vllm"] = "embedded"
     workers: Count = 1
     urls: list[str] = []
@@ -120,7 +120,7 @@ class InferenceConfig(Table, kw_only=True):
     cache_tokens: Positive | None = None
 
 
-class OrchestratorConfig(Table, kw_only=True):
+class OrchestratorConfig(Table, frozen=True, kw_only=True):
     host: Name = "127.0.0.1"
     port: Port = 0
     samples_port: Port = 0
@@ -129,7 +129,7 @@ class OrchestratorConfig(Table, kw_only=True):
     stall_s: AboveZero = 900.0
 
 
-class Config(Table, kw_only=True):
+class Config(Table, frozen=True, kw_only=True):
     run: RunConfig
     model: ModelConfig
     renderer: RendererConfig = field(default_factory=RendererConfig)

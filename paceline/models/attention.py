@@ -30,7 +30,7 @@ class Block:
     key_positions: Tensor
     visible: Tensor
     """[queries, keys]: whether the key is the query itself or one of its ancestors."""
-    _biases: dict[int | None, Tensor] = field(default_factory=dict)
+    _biases: dict[int | None, Tensor] = field(default_factory=dict, init=False)
 
     def bias(self, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
         """The additive mask. Built once, so that all layers share its memory."""
