@@ -1,5 +1,6 @@
 """Opens a role's HTTP port. The system picks a free one at bind time, so two runs never clash."""
 
+import ipaddress
 import socket
 
 from aiohttp import web
@@ -9,7 +10,9 @@ from paceline.role import Fatal
 _BACKLOG = 4096  # a step's episodes all connect at once
 
 
-async def listen(runner: web.BaseRunner, host: str, port: int, config_key: str) -> str:
+async def listen(
+    runner: web.BaseRunner, host: str, port: int, config_key: str, known_as: str | None = None
+) -> str:
     """Starts serving, and returns the URL. `config_key` is what the user must change if that fails."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -18,7 +21,7 @@ async def listen(runner: web.BaseRunner, host: str, port: int, config_key: str) 
         raise cannot_listen(host, port, config_key, error) from None
     await runner.setup()
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-    return f"http://{reachable_host(host)}:{listener.getsockname()[1]}"
+    return f"http://{reachable_host(known_as or host)}:{listener.getsockname()[1]}"
 
 
 def cannot_listen(host: str, port: int, config_key: str, error: Exception) -> Fatal:
@@ -30,6 +33,13 @@ def reachable_host(listening_on: str) -> str:
     if listening_on in ("0.0.0.0", "::"):
         return socket.gethostname()
     return f"[{listening_on}]" if ":" in listening_on else listening_on
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def numeric_host(host: str) -> str:

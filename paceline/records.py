@@ -1,26 +1,40 @@
 """What is kept of a group. Stored as MessagePack in run folders, so fields may be added but never changed."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from paceline.episode import Stop
-from paceline.reply import Reply
+from paceline.reply import Message, Reply
+
+ChatPath = Literal["renderer", "endpoint"]
+
+
+class OutsideTurn(msgspec.Struct):
+    """What is known of a turn at an outside endpoint, which shows no token ids."""
+
+    messages: list[Message]
+    """Those after the last assistant message."""
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class Turn(msgspec.Struct, kw_only=True):
-    parent: int | None
+    parent: int | None = None
     """The earlier turn whose prompt and sampled ids begin this prompt."""
-    new_prompt_ids: bytes
+    new_prompt_ids: bytes = b""
     """The rest of the prompt. This and the next three are packed by `paceline.arrays`."""
-    token_ids: bytes
-    logprobs: bytes
-    versions: bytes
+    token_ids: bytes = b""
+    logprobs: bytes = b""
+    versions: bytes = b""
     temperature: float
-    trained: bool
     reply: Reply
-    model_s: float
+    trained: bool = False
+    model_s: float = 0.0
     env_s: float = 0.0
+    session_id: str | None = None
+    """As an agent gave it to the gateway."""
+    outside: OutsideTurn | None = None
 
 
 class Timing(msgspec.Struct, kw_only=True):
@@ -50,6 +64,7 @@ class EpisodeRecord(msgspec.Struct, kw_only=True):
 class GroupRecord(msgspec.Struct, kw_only=True):
     """Stages annotate this in place and never rebuild it, so nothing can fall off."""
 
+    path: ChatPath = "renderer"
     metadata: dict[str, Any] = {}
     metrics: dict[str, float] = {}
     episodes: list[EpisodeRecord] = []

@@ -35,13 +35,19 @@ def run_role(main: Callable[[Config], None]) -> NoReturn:
     try:
         main(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Config))
         code = 0
-    except Fatal as error:
-        _report(Cause(str(error), fatal=True))
-    except Exception:
-        _report(Cause(traceback.format_exc().strip(), fatal=False))
+    except Exception as error:
+        _report(_cause(error))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # a user's thread or a broken collective must not hold up the exit
+
+
+def _cause(error: Exception) -> Cause:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Fatal):
+        return Cause(str(error), fatal=True)
+    return Cause("".join(traceback.format_exception(error)).strip(), fatal=False)
 
 
 def _report(cause: Cause) -> None:

@@ -1,5 +1,6 @@
 """Loads a config for a command, with the checks that need more than the config: user code and the model."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import msgspec
 from orchestrator.processes import describe_exit, python_command
 from orchestrator.runner.inspection import code_problems
 from paceline.config.loading import load_config
-from paceline.config.rules import Problem
+from paceline.config.rules import Problem, Purpose
 from paceline.config.schema import Config
 from paceline.envs import BUILT_IN
 from paceline.hub import ModelNotFound, model_folder
@@ -20,23 +21,32 @@ def checked_config(
     files: Sequence[str],
     assignments: Sequence[str] | None,
     *,
-    training: bool | None = None,
+    purpose: Purpose | None = None,
     load_envs: bool = True,
     fetch_model: bool = True,
 ) -> Config:
     """Nothing is downloaded for a config that has a mistake."""
-    checks = [_code_problems] * load_envs + [_model_problems] * fetch_model
+    checks = [_key_problems, _code_problems] * load_envs + [_model_problems] * fetch_model
     for check in checks:
-        load_config(files, assignments or (), training=training, further_problems=check)
-    return load_config(files, assignments or (), training=training)  # the model's context is known by now
+        load_config(files, assignments or (), purpose=purpose, further_problems=check)
+    return load_config(files, assignments or (), purpose=purpose)  # the model's context is known by now
 
 
 def _model_problems(config: Config) -> list[Problem]:
     try:
-        model_folder(config.model.name, weights=bool(config.train.envs or config.inference.workers))
+        if config.samples_for_itself:
+            model_folder(config.model.name, weights=bool(config.train.envs or config.inference.workers))
     except ModelNotFound as error:
         return [(("model", "name"), str(error))]
     return []
+
+
+def _key_problems(config: Config) -> list[Problem]:
+    return [
+        (("eval", "envs", name, "endpoint", "api_key_env"), "names an environment variable that is not set")
+        for name, env in config.eval.envs.items()
+        if env.endpoint and env.endpoint.api_key_env and not os.environ.get(env.endpoint.api_key_env)
+    ]
 
 
 def _code_problems(config: Config) -> list[Problem]:

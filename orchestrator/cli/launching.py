@@ -21,8 +21,9 @@ from paceline.runfolder.registry import Role
 
 def run_all(config: Config) -> None:
     roles: set[Role] = {"orchestrator", "trainer"} if config.train.envs else {"orchestrator"}
-    with _claimed(config, roles) as (config_file, locks):
-        wanted = [launches.worker(config, config_file, index) for index in range(config.inference.workers)]
+    with claimed(config, roles) as (config_file, locks):
+        workers = config.inference.workers if config.samples_for_itself else 0
+        wanted = [launches.worker(config, config_file, index) for index in range(workers)]
         if config.train.envs:
             wanted.append(launches.trainer(config, config_file))
         wanted.append(launches.orchestrator(config_file))
@@ -32,7 +33,7 @@ def run_all(config: Config) -> None:
 
 
 def run_one(config: Config, role: Role, index: int = 0) -> None:
-    with _claimed(config, {role}) as (config_file, locks):
+    with claimed(config, {role}) as (config_file, locks):
         if role == "orchestrator":
             launch = launches.orchestrator(config_file)
         elif role == "trainer":
@@ -43,7 +44,7 @@ def run_one(config: Config, role: Role, index: int = 0) -> None:
 
 
 @contextmanager
-def _claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]]:
+def claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]]:
     """The file from which children read the config, and the roles' locks."""
     folder = RunFolder(config.run.dir)
     try:

@@ -11,6 +11,7 @@ from orchestrator.cli import launching
 from orchestrator.cli.checking import checked_config
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.rollouts import print_rollouts
+from orchestrator.cli.serving import serve_model
 from orchestrator.cli.status import print_status
 from paceline.config.loading import to_toml
 from paceline.config.tree import ConfigError
@@ -38,19 +39,28 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def run(files: Files, assignments: Assignments = None) -> None:
     """Start every process and train. On an existing run folder, resume."""
-    launching.run_all(checked_config(files, assignments, training=True))
+    launching.run_all(checked_config(files, assignments, purpose="train"))
 
 
 @app.command("eval")
 def evaluate(files: Files, assignments: Assignments = None) -> None:
     """Run the evals only: on the run folder's newest weights, or else on the model."""
-    launching.run_all(checked_config(files, assignments, training=False))
+    launching.run_all(checked_config(files, assignments, purpose="eval"))
+
+
+@app.command()
+def serve(files: Files, assignments: Assignments = None) -> None:
+    """Serve model.name, which may be an export, as an OpenAI-compatible endpoint."""
+    serve_model(checked_config(files, assignments, purpose="serve"))
 
 
 @app.command()
 def check(files: Files, assignments: Assignments = None) -> None:
     """Validate a config, and print it resolved."""
-    print(to_toml(checked_config(files, assignments, fetch_model=False)), end="")
+    config = checked_config(files, assignments, fetch_model=False)
+    print(to_toml(config), end="")
+    if not config.envs():
+        print("note: this config has no envs, so only `paceline serve` can use it", file=sys.stderr)
 
 
 @app.command()
@@ -81,7 +91,7 @@ def orchestrator(files: Files, assignments: Assignments = None) -> None:
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")
 def trainer(files: Files, assignments: Assignments = None) -> None:
     """Run the trainer's ranks."""
-    launching.run_one(checked_config(files, assignments, training=True, load_envs=False), "trainer")
+    launching.run_one(checked_config(files, assignments, purpose="train", load_envs=False), "trainer")
 
 
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")

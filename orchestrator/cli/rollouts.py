@@ -49,6 +49,7 @@ def _expanded(group: Group, record: GroupRecord) -> dict[str, Any]:
             name: getattr(group, name)
             for name in ("id", "env", "task_id", "split", "status", "step", "reason")
         },
+        "path": record.path if group.has_record else None,
         "metadata": record.metadata,
         "metrics": record.metrics,
         "episodes": list(map(_episode, record.episodes)),
@@ -61,14 +62,11 @@ def _episode(episode: EpisodeRecord) -> dict[str, Any]:
 
 
 def _turn(turn: Turn, prompt: bytes) -> dict[str, Any]:
-    return {
+    expanded = {
         "prompt_ids": ints(prompt).tolist(),
         "token_ids": ints(turn.token_ids).tolist(),
         "logprobs": floats(turn.logprobs).tolist(),
         "versions": ints(turn.versions).tolist(),
-        **{
-            name: getattr(turn, name)
-            for name in ("parent", "temperature", "trained", "reply", "model_s", "env_s")
-        },
         "turn_s": turn.model_s + turn.env_s,
     }
+    return {name: value for name, value in asdict(turn).items() if name != "new_prompt_ids"} | expanded

@@ -15,13 +15,7 @@ from paceline.role import run_role
 async def main(config: Config) -> None:
     daemon = Daemon(config, Path(sys.argv[1]))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, daemon.stop)
-    try:
-        await daemon.run()
-    except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from error.__cause__
+    await daemon.run()
 
 
 if __name__ == "__main__":

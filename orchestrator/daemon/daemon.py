@@ -90,7 +90,8 @@ class Daemon:
             is_last_round = self._is_stopping
             self._wake.clear()
             mail, self._mail = self._mail, Mail()
-            mail.news.serving = None if is_last_round else self._fleet.admission_version
+            if not is_last_round:
+                mail.news.serving = self._fleet.admission_version if self._config.samples_for_itself else 0
             plan = await self._books.advance(mail)
             await self._carry_out(plan)
             # Until the last step is saved, a trainer that dies needs us for its replay.
@@ -182,7 +183,7 @@ class Daemon:
     def _missing_part(self) -> str | None:
         if not self._runners.ready:
             return "a runner to start its envs"
-        if not self._fleet.serving:
+        if not self._fleet.serving and self._config.samples_for_itself:
             return f"a worker ({self._fleet.last_fault})" if self._fleet.last_fault else "a worker"
         return None
 

@@ -30,6 +30,7 @@ class _CannotStart(Exception):
 class _Seat:
     """A runner's place in the pool. Jobs wait here while it is being replaced."""
 
+    index: int
     channel: messages.Channel | None = None
     jobs: dict[int, messages.Play] = field(default_factory=dict)
 
@@ -47,7 +48,7 @@ class Runners:
         on_lost: Callable[[list[int]], None],
     ) -> None:
         self._config, self._config_file, self._report, self._on_lost = config, config_file, report, on_lost
-        self._seats = [_Seat() for _ in range(config.runners)]
+        self._seats = [_Seat(index) for index in range(config.runners)]
         self._workers = messages.Workers({})
         self._capped: set[tuple[Split, str]] = set()
         self.envs: asyncio.Future[list[messages.EnvFacts]] = asyncio.get_running_loop().create_future()
@@ -102,7 +103,7 @@ class Runners:
         environment.pop(CAUSE_FILE_VARIABLE, None)
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *python_command("orchestrator.runner", self._config_file, theirs.fileno()),
+                *python_command("orchestrator.runner", self._config_file, theirs.fileno(), seat.index),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 start_new_session=True,

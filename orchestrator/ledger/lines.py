@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.ledger.group import Group
-from paceline.records import GroupSummary
+from paceline.records import ChatPath, GroupSummary
 from paceline.runfolder.versions import StepResult
 
 _Z_95 = 1.959964
@@ -34,6 +34,8 @@ class StepLine(StepResult, kw_only=True):
 class EvalLine(msgspec.Struct, kw_only=True):
     env: str
     version: int
+    path: ChatPath
+    endpoint: str | None
     score: float
     score_completed: float | None
     ci95: tuple[float, float]
@@ -64,11 +66,15 @@ def step_line(step: int, result: StepResult, groups: list[Group], elapsed_s: flo
     )
 
 
-def eval_line(env: str, version: int, groups: list[Group], elapsed_s: float) -> EvalLine:
+def eval_line(
+    env: str, version: int, endpoint: str | None, groups: list[Group], elapsed_s: float
+) -> EvalLine:
     by_task = [statistics.fmean(reward or 0.0 for reward in each.rewards) for each in _summaries(groups)]
     return EvalLine(
         env=env,
         version=version,
+        path="endpoint" if endpoint else "renderer",
+        endpoint=endpoint,
         score=statistics.fmean(by_task),
         score_completed=_mean_reward(groups),
         ci95=interval(by_task),

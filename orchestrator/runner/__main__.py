@@ -1,25 +1,28 @@
-"""A runner's process: `python -m orchestrator.runner CONFIG_JSON SOCKET_FD`. It ends with its socket."""
+"""A runner: `python -m orchestrator.runner CONFIG_JSON SOCKET_FD INDEX`. It ends with its socket."""
 
 import asyncio
 import datetime
 import os
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack
 
 import msgspec
 import uvloop
 
 from inference.client import http_session
+from orchestrator.chat.endpoint_path import EndpointPath
+from orchestrator.chat.rendering import load_renderer
+from orchestrator.chat.router import Lane, Router
+from orchestrator.chat.session import Path, Session, Terms
+from orchestrator.chat.token_path import TokenPath
+from orchestrator.gateway.episode_desk import EpisodeDesk
+from orchestrator.gateway.routes import open_gateway
 from orchestrator.runner import messages
 from orchestrator.runner.advantages import conclude
 from orchestrator.runner.envs import LiveEnv, live_envs
 from orchestrator.runner.group import play_group
-from orchestrator.runner.rendering import load_renderer
-from orchestrator.runner.router import Lane, Router
-from orchestrator.runner.session import Session, Terms
-from paceline.config.schema import Config
+from paceline.config.schema import Config, EndpointConfig, EvalEnvConfig
 from paceline.episode import Split
 from paceline.role import Fatal, run_role
 from paceline.runfolder.layout import RunFolder
@@ -32,15 +35,18 @@ class Runner:
     def __init__(self, config: Config, channel: messages.Channel) -> None:
         self._config, self._channel = config, channel
         self._envs: dict[tuple[Split, str], LiveEnv] = {}
+        self._desk = EpisodeDesk()
 
-    async def start(self, stack: AsyncExitStack) -> None:
-        folder = RunFolder(self._config.run.dir)
+    async def start(self, stack: AsyncExitStack, index: int) -> None:
+        config, folder = self._config, RunFolder(self._config.run.dir)
         register(folder, "runner")
         identity = folder.identity()
         first_day = datetime.datetime.fromtimestamp(identity.created_at, datetime.UTC).date()
-        self._renderer = load_renderer(self._config, first_day)
-        http = await stack.enter_async_context(http_session())
-        self._router = Router(http, identity.id, list(self._renderer.stop_ids))
+        self._renderer = renderer = load_renderer(config, first_day) if config.samples_for_itself else None
+        self._http = await stack.enter_async_context(http_session())
+        self._router = Router(self._http, identity.id, list(renderer.stop_ids) if renderer else [])
+        gateway = open_gateway(config, self._desk, renderer.decode if renderer else None, index)
+        self._base_url = await stack.enter_async_context(gateway)
         self._envs = await stack.enter_async_context(live_envs(self._config))
         facts = [
             messages.EnvFacts(split, name, len(live.tasks), bool(live.env.max_concurrency))
@@ -68,36 +74,40 @@ class Runner:
 
     async def _play(self, job: messages.Play) -> None:
         live = self._envs[job.split, job.env]
+        endpoint = live.config.endpoint if isinstance(live.config, EvalEnvConfig) else None
+        lane = Lane(job.version, exact=job.split == "eval")
         terms = Terms(
-            renderer=self._renderer,
-            router=self._router,
-            lane=Lane(job.version, exact=job.split == "eval"),
             sampling=self._config.sampling(live.config),
-            max_length=self._config.model.max_length,
             max_turns=live.config.max_turns or live.env.max_turns,
             is_training=job.split == "train",
         )
 
-        @contextmanager
-        def open_session(seed: int) -> Iterator[Session]:
-            yield Session(terms, seed)
+        def open_session(seed: int) -> AbstractContextManager[Session]:
+            return self._desk.hosting(Session(self._path(endpoint, lane), terms, seed), self._base_url)
 
         def on_task(task_id: str) -> None:
             self._channel.send(messages.Started(job.group_id, task_id))
 
         record = await play_group(job, live, open_session, on_task)
+        record.path = "endpoint" if endpoint else "renderer"
         summary = conclude(record, job.split)
         self._channel.send(messages.Finished(job.group_id, summary, msgspec.msgpack.encode(record)))
 
+    def _path(self, endpoint: EndpointConfig | None, lane: Lane) -> Path:
+        if endpoint:
+            return EndpointPath(self._http, endpoint, self._config.model.name)
+        assert self._renderer
+        return TokenPath(self._renderer, self._router, lane, self._config.model.max_length)
 
-async def main(config: Config, descriptor: int) -> None:
+
+async def main(config: Config, descriptor: int, index: int) -> None:
     os.set_inheritable(descriptor, False)  # or an env's child would keep it open after we die
     streams = await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor))
     channel = messages.Channel(*streams, messages.ToRunner)
     runner = Runner(config, channel)
     async with AsyncExitStack() as stack:
         try:
-            await runner.start(stack)
+            await runner.start(stack, index)
         except Fatal as error:
             channel.send(messages.CannotStart(str(error)))
             await channel.receive()
@@ -106,4 +116,4 @@ async def main(config: Config, descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    run_role(lambda config: uvloop.run(main(config, int(sys.argv[2]))))
+    run_role(lambda config: uvloop.run(main(config, *map(int, sys.argv[2:]))))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, SupportsFloat
 
+from orchestrator.chat.session import Session
 from orchestrator.runner.envs import LiveEnv
-from orchestrator.runner.session import Session
 from paceline.env import RetryableError, Score
 from paceline.episode import Episode, Split, Task
 from paceline.hooks import call_hook

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.chat.session import Session
 from orchestrator.runner.attempt import HOOK_ERRORS, Attempt, describe, within
 from orchestrator.runner.envs import LiveEnv
 from orchestrator.runner.messages import Play
-from orchestrator.runner.session import Session
 from paceline.episode import Task
 from paceline.records import EpisodeRecord, GroupRecord
 from paceline.seeds import derive_seed

@@ -29,7 +29,7 @@ def code_problems(config: Config) -> list[Problem]:
         except (Exception, SystemExit) as error:
             found.append(((*key, "env"), _explain(error)))
     if config.renderer.dialect:
-        from orchestrator.runner.rendering import check_dialect
+        from orchestrator.chat.rendering import check_dialect
 
         try:
             check_dialect(config.renderer.dialect)

@@ -79,11 +79,7 @@ class Planner:
                 plan.steps.append(self._close_step(step, result))
             if self.version == 0 or self._training_is_over:
                 self._evals.take_lease(self.version)
-            for env, version in self._evals.completed():
-                plan.evals.append(
-                    eval_line(env, version, self._ledger.groups_of_eval(env, version), self._clock())
-                )
-                self._ledger.record_eval(plan.evals[-1])
+            plan.evals += [self._close_eval(env, version) for env, version in self._evals.completed()]
             if news.serving is not None:
                 plan.start += self._evals.start_groups()
             if not self._training_is_over:
@@ -146,6 +142,12 @@ class Planner:
         self._ledger.record_step(line)
         if self._config.train.envs and self._evals.is_owed(step):
             self._evals.take_lease(step)
+        return line
+
+    def _close_eval(self, env: str, version: int) -> EvalLine:
+        endpoint, groups = self._config.eval.envs[env].endpoint, self._ledger.groups_of_eval(env, version)
+        line = eval_line(env, version, endpoint.url if endpoint else None, groups, self._clock())
+        self._ledger.record_eval(line)
         return line
 
     def _drop_leftovers(self) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.processes import python_command
@@ -21,6 +22,12 @@ def orchestrator(config_file: Path) -> Launch:
     return Launch(
         "orchestrator", "orchestrator", python_command("orchestrator.daemon", config_file), defaults
     )
+
+
+def gateway(config_file: Path) -> Launch:
+    """Takes the orchestrator's place under `paceline serve`."""
+    command = python_command("orchestrator.gateway", config_file)
+    return replace(orchestrator(config_file), name="gateway", command=command)
 
 
 def worker(config: Config, config_file: Path, index: int) -> Launch:

@@ -22,25 +22,26 @@ def load_config(
     files: Sequence[str],
     assignments: Sequence[str] = (),
     *,
-    training: bool | None = None,
+    purpose: rules.Purpose | None = None,
     further_problems: Callable[[Config], Iterable[rules.Problem]] = lambda config: (),
 ) -> Config:
-    """With `training=False` the train envs are left out; with None, it depends on whether there are any."""
+    """Envs that the purpose does not play are left out. By default, the envs decide the purpose."""
     default_dir = {"run": {"dir": f"runs/{Path(files[0]).stem}"}, "model": {}}
     layers = [Node.of(default_dir, Source(files[0], Path.cwd()))]
     layers += [*map(read_file, files), *map(read_assignment, assignments)]
     merged = functools.reduce(Node.under, layers)
     root = anchor_paths(resolve_copies(Node(merged.value, layers[0].source)))
     config = typed_config(root)
-    if training is None:
-        training = bool(config.train.envs) or not config.eval.envs
-    if not training:
+    purpose = purpose or ("train" if config.train.envs else "eval" if config.eval.envs else "serve")
+    if purpose != "train":
         config = replace(config, train=replace(config.train, envs={}))
+    if purpose == "serve":
+        config = replace(config, eval=replace(config.eval, envs={}))
     if not root.find(("model", "max_length")) and (context := rules.model_context(config.model.name)):
         config = replace(
             config, model=replace(config.model, max_length=min(config.model.max_length, context))
         )
-    if found := [*rules.problems(config, training=training), *further_problems(config)]:
+    if found := [*rules.problems(config, purpose), *further_problems(config)]:
         raise ConfigError("\n".join(root.problem(key, text) for key, text in found))
     return config
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
 from paceline.config.schema import Config, EnvConfig
@@ -10,13 +11,14 @@ from paceline.config.tree import Key
 from paceline.hub import cached_folder
 
 Problem = tuple[Key, str]
+Purpose = Literal["train", "eval", "serve"]
 
 
-def problems(config: Config, *, training: bool) -> list[Problem]:
-    found = [*_model(config), *_lengths(config), *_inference(config)]
-    if training:
+def problems(config: Config, purpose: Purpose) -> list[Problem]:
+    found = [*_model(config), *_lengths(config), *_inference(config), *_endpoints(config), *_ports(config)]
+    if purpose == "train":
         found += _training(config)
-    elif not config.eval.envs:
+    elif purpose == "eval" and not config.eval.envs:
         found.append((("eval", "envs"), "add at least one env, such as [eval.envs.mine]"))
     if Path(config.run.dir).is_file():
         found.append((("run", "dir"), f"{config.run.dir} is a file"))
@@ -87,13 +89,29 @@ def _inference(config: Config) -> Iterator[Problem]:
         yield ("inference", "engine"), 'only "embedded" is available in this release'
     if inference.weights != "files":
         yield ("inference", "weights"), 'only "files" is available in this release'
-    if not inference.workers and not inference.urls:
+    if not inference.workers and not inference.urls and config.samples_for_itself:
         yield ("inference", "workers"), "is 0 and inference.urls is empty, so nothing could generate"
-    if inference.port and inference.port + inference.workers > 65536:
-        yield ("inference", "port"), f"leaves no room for {inference.workers} consecutive ports"
     for url in inference.urls:
         if not _is_http(url):
             yield ("inference", "urls"), f"{url!r} is not a URL such as http://host:8000"
+
+
+def _endpoints(config: Config) -> Iterator[Problem]:
+    for name, env in config.eval.envs.items():
+        key = ("eval", "envs", name, "endpoint", "url")
+        if env.endpoint and not _is_http(env.endpoint.url):
+            yield key, "is not a URL such as https://host/v1"
+        elif env.endpoint and (urlsplit(env.endpoint.url).username or urlsplit(env.endpoint.url).query):
+            yield key, "is recorded with the results, so it cannot hold a login or a query; use api_key_env"
+
+
+def _ports(config: Config) -> Iterator[Problem]:
+    for table, port, count in (
+        ("inference", config.inference.port, config.inference.workers),
+        ("gateway", config.gateway.port, config.orchestrator.runners),
+    ):
+        if port and port + count > 65536:
+            yield (table, "port"), f"leaves no room for {count} consecutive ports"
 
 
 def _is_http(url: str) -> bool:

@@ -75,8 +75,15 @@ class TrainEnvConfig(EnvConfig, frozen=True, kw_only=True):
     weight: AtLeastZero = 1.0
 
 
+class EndpointConfig(Table, frozen=True, kw_only=True):
+    url: Name
+    model: Name | None = None
+    api_key_env: Name | None = None
+
+
 class EvalEnvConfig(EnvConfig, frozen=True, kw_only=True):
     repeats: Positive = 1
+    endpoint: EndpointConfig | None = None
 
 
 class TrainConfig(Table, frozen=True, kw_only=True):
@@ -129,6 +136,13 @@ class OrchestratorConfig(Table, frozen=True, kw_only=True):
     stall_s: AboveZero = 900.0
 
 
+class GatewayConfig(Table, frozen=True, kw_only=True):
+    host: Name = "127.0.0.1"
+    port: Port = 0
+    public_host: Name | None = None
+    max_body_bytes: Positive = 32 << 20
+
+
 class Config(Table, frozen=True, kw_only=True):
     run: RunConfig
     model: ModelConfig
@@ -138,6 +152,13 @@ class Config(Table, frozen=True, kw_only=True):
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     inference: InferenceConfig = field(default_factory=InferenceConfig)
     orchestrator: OrchestratorConfig = field(default_factory=OrchestratorConfig)
+    gateway: GatewayConfig = field(default_factory=GatewayConfig)
+
+    @property
+    def samples_for_itself(self) -> bool:
+        """False if there are envs and all go to outside endpoints, so that no model is needed here."""
+        outside = sum(env.endpoint is not None for env in self.eval.envs.values())
+        return not outside or outside < len(self.envs())
 
     def envs(self) -> dict[tuple[Literal["train", "eval"], str], EnvConfig]:
         """Every env, by split and name."""

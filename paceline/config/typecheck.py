@@ -2,6 +2,7 @@
 
 import math
 import re
+import types
 import typing
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -27,8 +28,8 @@ def schema_keys(
 ) -> Iterator[tuple[Key, msgspec.structs.FieldInfo]]:
     """Every key of the schema that is not itself a table, with `*` for the names of envs."""
     for field in msgspec.structs.fields(table):
-        if _is_table(field.type):
-            yield from schema_keys(field.type, (*key, field.name))
+        if _is_table(inner := _without_none(field.type)):
+            yield from schema_keys(inner, (*key, field.name))
         elif entry := _named_tables(field.type):
             yield from schema_keys(entry, (*key, field.name, "*"))
         else:
@@ -41,14 +42,14 @@ class _Checker:
         self.problems: list[str] = []
 
     def value(self, node: Node, kind: Any, key: Key) -> Any:
-        entry = _named_tables(kind)
-        if not (entry or _is_table(kind)):
+        entry, table = _named_tables(kind), _without_none(kind)
+        if not (entry or _is_table(table)):
             return self._leaf(node, kind, key)
         if not node.is_table:
             return self._complain(key, f"expected a table, got {node.value!r}")
         if entry:
             return {name: self.value(child, entry, (*key, name)) for name, child in node.value.items()}
-        return self._table(node, kind, key)
+        return self._table(node, table, key)
 
     def _table(self, node: Node, table: type[Table], key: Key) -> dict[str, Any]:
         fields = {field.name: field for field in msgspec.structs.fields(table)}
@@ -97,6 +98,11 @@ def _hint(name: str, siblings: dict[str, Any]) -> str:
 
 def _is_table(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Table)
+
+
+def _without_none(kind: Any) -> Any:
+    """`T`, if `kind` is `T | None`."""
+    return typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else kind
 
 
 def _named_tables(kind: Any) -> type[Table] | None:

@@ -9,8 +9,8 @@ import aiohttp
 
 from inference.client import WorkerClient, WorkerUnavailable
 from inference.protocol import Choice, GenerateRequest, SamplingParams
+from orchestrator.chat.clock import Clock
 from orchestrator.labels import label, version_of
-from orchestrator.runner.clock import Clock
 from paceline.config.schema import Sampling
 from paceline.seeds import derive_seed
 

@@ -1,0 +1,54 @@
+"""The renderer client: messages to ids, ids to a worker, ids to a reply."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from inference.client import RequestRefused, WorkerUnavailable
+from orchestrator.chat.clock import Clock
+from orchestrator.chat.router import Lane, Router
+from orchestrator.chat.session import ModelFailed
+from paceline.arrays import pack_floats, pack_ints
+from paceline.config.schema import Sampling
+from paceline.episode import EpisodeLimit
+from paceline.records import Turn
+from paceline.reply import Message, ToolSchema
+from renderer import Renderer
+from renderer.conversation import Conversation
+
+
+class TokenPath:
+    def __init__(self, renderer: Renderer, router: Router, lane: Lane, max_length: int) -> None:
+        self._conversation = Conversation(renderer)
+        self._router, self._lane, self._max_length = router, lane, max_length
+
+    async def answer(
+        self,
+        messages: Sequence[Message],
+        tools: list[ToolSchema] | None,
+        sampling: Sampling,
+        seed: int,
+        clock: Clock,
+    ) -> Turn:
+        prompt = self._conversation.prompt(messages, tools)
+        room = self._max_length - len(prompt.ids)
+        if room <= 0:
+            raise EpisodeLimit(
+                "context",
+                f"This model's maximum context length is {self._max_length} tokens. "
+                f"However, your messages resulted in {len(prompt.ids)} tokens.",
+            )
+        sampling = replace(sampling, max_tokens=min(room, sampling.max_tokens or room))
+        try:
+            sampled = await self._router.generate(prompt.ids, sampling, seed, self._lane, clock)
+        except (WorkerUnavailable, RequestRefused) as error:
+            raise ModelFailed(str(error)) from error
+        return Turn(
+            parent=prompt.parent,
+            new_prompt_ids=pack_ints(prompt.ids[prompt.shared :]),
+            token_ids=pack_ints(sampled.token_ids),
+            logprobs=pack_floats(sampled.logprobs),
+            versions=pack_ints(sampled.versions),
+            temperature=sampling.temperature,
+            reply=self._conversation.finish(prompt, sampled.token_ids),
+        )

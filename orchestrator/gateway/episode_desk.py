@@ -1,0 +1,37 @@
+"""The gateway in a runner: each episode has a key of its own, and samples as the run says."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from orchestrator.chat.session import Session, SessionOver
+from orchestrator.gateway.request import ChatRequest
+from paceline.config.schema import SamplingOverride
+
+
+class EpisodeDesk:
+    sampling_is_fixed = True
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+
+    @contextmanager
+    def hosting(self, session: Session, base_url: str) -> Iterator[Session]:
+        session.base_url, session.api_key = base_url, f"sk-{secrets.token_hex(16)}"
+        self._sessions[session.api_key] = session
+        try:
+            yield session
+        finally:
+            del self._sessions[session.api_key]
+
+    def knows(self, api_key: str) -> bool:
+        return api_key in self._sessions
+
+    async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
+        session = self._sessions.get(api_key)
+        if session is None or session.clock.ran_out:  # an agent in a thread or a sandbox outlives its `play`
+            raise SessionOver
+        # A shorter reply leaves every token's probability as it was, so the agent may ask for one.
+        limits = (session.terms.sampling.max_tokens, request.max_tokens, request.max_completion_tokens)
+        override = SamplingOverride(max_tokens=min(filter(None, limits), default=None))
+        return session, await session.take_turn(request.messages, request.tools, override)
