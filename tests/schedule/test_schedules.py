@@ -1,0 +1,155 @@
+"""The real planner and ledger against a scripted world, whose events come in any order."""
+
+import random
+from collections import Counter
+
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.ledger.ledger import Ledger
+from orchestrator.schedule import placement
+from orchestrator.schedule.planner import News, Planner
+from paceline.config.schema import Config
+from paceline.records import GroupSummary
+from paceline.runfolder.versions import StepResult
+
+EVAL_TASKS = 2
+EVENTS = ("finish", "train", "update", "lose_runner", "lose_worker", "restart")
+
+
+class ScriptedWorld:
+    def __init__(self, config, workers, rng):
+        self.config, self.rng = config, rng
+        self.ledger = Ledger.own(":memory:")
+        self.held = dict.fromkeys(map(str, range(workers)))
+        self.published = 0
+        self.weights = {0}
+        self.steps, self.evals, self.finishes = [], [], Counter()
+        self.restart(cleanly=False)
+
+    def restart(self, cleanly=None):
+        if cleanly is None and self.rng.random() < 0.5:
+            self.planner.stop()
+        sizes = {("train", "a"): 5, ("train", "b"): 3, ("eval", "e"): EVAL_TASKS}
+        self.planner = Planner(self.config, self.ledger, sizes, lambda: 0.0)
+        self.playing, self.news = {}, News()
+        self.held = dict.fromkeys(self.held)
+        self.lease = None
+        self.advance()
+
+    def advance(self):
+        news, self.news = self.news, News()
+        news.serving = placement.admission_version(self.held, self.lease)
+        for step in range(self.planner.version + 1, self.published + 1):
+            news.published[step] = StepResult(non_finite=self.rng.random() < 0.1)
+        self.plan = plan = self.planner.advance(news)
+        self.lease = plan.leases[0] if plan.leases else None
+        self.weights = {each for each in self.weights if each >= plan.version or each in (0, *plan.leases)}
+        self.playing |= {group.id: (group.split, group.version, group.size) for group in plan.start}
+        self.steps += plan.steps
+        self.evals += plan.evals
+
+    def finish(self):
+        """Tokens are as old as the router allows: the worst case."""
+        serving = {version for version in self.held.values() if version is not None}
+        servable = [
+            group_id
+            for group_id, (split, version, _) in self.playing.items()
+            if (version in serving if split == "eval" else version <= max(serving, default=-1))
+        ]
+        if servable:
+            group_id = self.rng.choice([servable[-1], self.rng.choice(servable)])  # makes stragglers
+            split, version, size = self.playing.pop(group_id)
+            reason = self.rng.choice([None, None, "no_signal", "errors"]) if split == "train" else None
+            self.news.finished[group_id] = GroupSummary(
+                rewards=[1.0] * size, drop_reason=reason, oldest_version=version
+            )
+
+    def train(self):
+        if self.published < self.plan.sealed_steps:
+            self.published += 1
+            self.weights.add(self.published)
+
+    def update(self):
+        worker = self.rng.choice(list(self.held))
+        self.held[worker] = placement.targets(self.held, self.plan.version, self.lease)[worker]
+        assert self.held[worker] in self.weights
+
+    def lose_runner(self):
+        for group_id in [group_id for group_id in self.playing if self.rng.random() < 0.5]:
+            del self.playing[group_id]
+            self.news.lost.append(group_id)
+
+    def lose_worker(self):
+        self.held[self.rng.choice(list(self.held))] = None
+
+
+@st.composite
+def configs(draw):
+    staleness = draw(st.integers(0, 4))
+    train = {
+        "groups_per_step": draw(st.integers(1, 4)),
+        "group_size": 2,
+        "max_staleness": staleness,
+        "lookahead": draw(st.none() | st.integers(0, staleness)),
+        "concurrency": draw(st.sampled_from([2, 5, 100])),
+        "envs": {"a": {"env": "a"}, "b": {"env": "b", "weight": 0.5}},
+    }
+    evals = {"every": draw(st.integers(0, 3)), "concurrency": draw(st.integers(1, 3)), "envs": {"e": {"env": "e"}}}
+    run = {"dir": "unused", "steps": draw(st.integers(1, 8))}
+    return msgspec.convert({"run": run, "model": {"name": "m"}, "train": train, "eval": evals}, Config)
+
+
+@settings(max_examples=3000, derandomize=True, deadline=None, database=None)
+@given(
+    config=configs(),
+    workers=st.integers(1, 3),
+    odds=st.tuples(*[st.integers(1, 20)] * 3, *[st.integers(0, 2)] * 3),
+    seed=st.integers(0, 2**32),
+)
+def test_any_schedule_ends_within_the_bound_with_every_group_accounted_for(config, workers, odds, seed):
+    rng = random.Random(seed)
+    world = ScriptedWorld(config, workers, rng)
+    for turn in range(20_000):
+        calm = turn > 150  # faults stop at last, so that a run which cannot end is a deadlock
+        (event,) = rng.choices(EVENTS[:3], odds[:3]) if calm else rng.choices(EVENTS, odds)
+        getattr(world, event)()
+        if rng.random() < 0.6:
+            world.advance()
+        if world.plan.done:
+            break
+    assert world.plan.done and not world.playing
+
+    steps, every = config.run.steps, config.eval.every
+    groups = world.ledger.groups_after(0, 10**6)
+    train = [group for group in groups if group.split == "train"]
+    assert all(group.status in ("trained", "evaluated") or group.reason for group in groups)
+    assert {group.reason for group in groups} <= {None, "no_signal", "errors", "non_finite", "crashes"}
+    assert Counter(group.step for group in train) == dict.fromkeys(range(1, steps + 1), config.train.groups_per_step)
+    for group in train:
+        if group.has_record:
+            assert 0 <= group.step - 1 - group.summary.oldest_version <= config.train.max_staleness
+    for env in "ab":
+        draws = sorted(group.draw for group in train if group.env == env)
+        assert draws == list(range(len(draws)))
+
+    owed = sorted({0, steps, *range(0, steps, every or steps)})
+    assert [line.step for line in world.steps] == list(range(1, steps + 1))
+    assert [(line.version, line.episodes) for line in world.evals] == [(each, EVAL_TASKS) for each in owed]
+
+
+def test_a_step_waits_for_a_straggler_only_once_it_is_due():
+    train = {"groups_per_step": 2, "group_size": 2, "max_staleness": 2, "envs": {"a": {"env": "a"}}}
+    config = msgspec.convert({"run": {"dir": "-", "steps": 9}, "model": {"name": "m"}, "train": train}, Config)
+    ledger = Ledger.own(":memory:")
+    planner = Planner(config, ledger, {("train", "a"): 100}, lambda: 0.0)
+    straggler, *playing = (plan := planner.advance(News(serving=0))).start
+    for _ in range(10):
+        finished = {group.id: GroupSummary(rewards=[0.0, 1.0]) for group in playing}
+        published = dict.fromkeys(range(plan.version + 1, plan.sealed_steps + 1), StepResult())
+        plan = planner.advance(News(finished=finished, published=published, serving=plan.version))
+        playing = plan.start
+    assert plan.sealed_steps == 2
+    assert planner.advance(News(finished={straggler.id: GroupSummary(rewards=[0.0, 1.0])})).sealed_steps > 2
+    assert straggler.id in [group.id for group in ledger.groups_of_step(3)]

@@ -1,0 +1,47 @@
+"""Random training samples, and the loss of each computed on its own."""
+
+import random
+
+import torch
+
+from paceline.arrays import floats, ints, pack_floats, pack_ints
+from paceline.wire import Sample
+from tests.support.models import plain_logprobs
+
+
+def sample(token_ids, positions, advantage=1.0, logprobs=None, temperatures=None):
+    return Sample(
+        token_ids=pack_ints(token_ids),
+        loss_positions=pack_ints(positions),
+        logprobs=pack_floats(logprobs or [-6.0] * len(positions)),
+        temperatures=pack_floats(temperatures or [1.0] * len(positions)),
+        advantage=advantage,
+    )
+
+
+def random_samples(seed, count=12, longest=20):
+    """With twins, with samples that are another's prefix, and with forks inside replies."""
+    rng, sequences, samples = random.Random(seed), [[]], []
+    for _ in range(count):
+        stem = rng.choice(sequences)
+        tokens = stem[: rng.choice([len(stem), rng.randint(0, len(stem))])]
+        tokens += rng.choices(range(256, 260), k=rng.choice([0, rng.randint(1, longest)]))
+        tokens += [7, 8][len(tokens) :]
+        sequences.append(tokens)
+        positions = rng.sample(range(1, len(tokens)), rng.randint(1, len(tokens) - 1))
+        logprobs = [rng.uniform(-9, -4) for _ in positions]
+        temperatures = rng.choices([0.6, 1.3], k=len(positions))
+        samples.append(sample(tokens, positions, rng.uniform(-1, 1), logprobs, temperatures))
+    return samples
+
+
+def unpacked_loss(model, samples, max_ratio=2.0):
+    """The mean over loss tokens, from the definition and with plain transformers."""
+    terms = []
+    for each in samples:
+        tokens, temperatures = ints(each.token_ids).tolist(), floats(each.temperatures).tolist()
+        at = {t: plain_logprobs(model, tokens[:1], tokens[1:], t) for t in set(temperatures)}
+        for position, sampled, t in zip(ints(each.loss_positions), floats(each.logprobs), temperatures, strict=True):
+            logprob = at[t][position - 1]
+            terms.append(-min(max_ratio, (logprob - sampled).exp().item()) * each.advantage * logprob)
+    return torch.stack(terms).mean()

@@ -1,0 +1,87 @@
+"""Plays groups in the test's process, with a runner's own parts and real sockets, against a scripted worker."""
+
+import contextlib
+
+import msgspec
+
+from inference.client import http_session
+from orchestrator.chat.router import Lane, Router
+from orchestrator.chat.session import Session, Terms
+from orchestrator.chat.token_path import TokenPath
+from orchestrator.gateway.episode_desk import EpisodeDesk
+from orchestrator.gateway.routes import open_gateway
+from orchestrator.runner.advantages import conclude
+from orchestrator.runner.envs import LiveEnv
+from orchestrator.runner.group import play_group
+from orchestrator.runner.messages import Play
+from paceline import Env, Task
+from paceline.config.schema import Config, EnvConfig
+from tests.renderer import stand_ins
+from tests.renderer.templates import HERMES
+from tests.support.workers import ScriptedWorker, serving
+
+QUESTION = [{"role": "user", "content": "go"}]
+
+
+def said(text):
+    """Letter by letter where it can be, which is not how the tokenizer would encode it."""
+    ids = []
+    for token in stand_ins.encode(HERMES, text + HERMES.eos_token):
+        piece = stand_ins.load(HERMES).decode([token])
+        is_plain = piece.isascii() and piece not in HERMES.control_tokens
+        ids += [each for letter in piece for each in stand_ins.encode(HERMES, letter)] if is_plain else [token]
+    return ids
+
+
+def in_turn(*texts):
+    """A script that gives a conversation's nth reply the nth text, and the last one from then on."""
+
+    def script(prompt):
+        replies = stand_ins.load(HERMES).decode(prompt).count("<|im_start|>assistant") - 1
+        return said(texts[min(replies, len(texts) - 1)])
+
+    return script
+
+
+def env_with(**hooks):
+    async def score(self, episode):
+        return 1.0
+
+    return type("Scripted", (Env,), {"score": score} | hooks)()
+
+
+class Stage:
+    def __init__(self, config, worker, url, http, desk, base_url):
+        self.config, self.worker, self.url, self.http = config, worker, url, http
+        self.renderer = stand_ins.load(HERMES)
+        self.router = Router(http, "run", list(self.renderer.stop_ids))
+        self.router.update({url: 0})
+        self._desk, self._base_url = desk, base_url
+
+    def session(self, seed=0, path=None, max_turns=None):
+        path = path or TokenPath(self.renderer, self.router, Lane(0), self.config.model.max_length)
+        terms = Terms(sampling=self.config.train.sampling, max_turns=max_turns, is_training=True)
+        return self._desk.hosting(Session(path, terms, seed), self._base_url)
+
+    async def play(self, env, size=1, path=None, **limits):
+        live = LiveEnv(env, EnvConfig(env="-", **limits), [Task(id="t", prompt="go")], contextlib.nullcontext())
+        job = Play(group_id=1, split="train", env="-", task_index=0, size=size, version=0, seed=0)
+        record = await play_group(job, live, lambda seed: self.session(seed, path, env.max_turns), lambda _: None)
+        self.summary = conclude(record, "train")
+        return record
+
+
+@contextlib.asynccontextmanager
+async def stage(script, max_length=4096, **tables):
+    settings = {
+        "run": {"dir": "-"},
+        "model": {"name": "org/model", "max_length": max_length},
+        "train": {"sampling": {"temperature": 0.7, "max_tokens": 200}},
+    }
+    config, worker, desk = msgspec.convert(settings | tables, Config), ScriptedWorker(script, "run-0"), EpisodeDesk()
+    async with (
+        serving(worker.app) as url,
+        http_session() as http,
+        open_gateway(config, desk, stand_ins.load(HERMES).decode) as base_url,
+    ):
+        yield Stage(config, worker, url, http, desk, base_url)
