@@ -68,5 +68,6 @@ def dotted(key: Key) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f"; did you mean {matches[0]}?" if matches else ""
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f"; did you mean {by_lower[matches[0]]}?" if matches else ""

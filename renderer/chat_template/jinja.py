@@ -42,11 +42,12 @@ class JinjaTemplate:
     def render(self, messages: list[Message], tools: Sequence[ToolSchema] | None, ask_for_reply: bool) -> str:
         template = self._with_tools if tools else self._default
         try:
-            return template.render(
+            text = template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=ask_for_reply
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RenderError(f"the chat template refuses these messages: {error}") from error
+        return text.replace(_ESCAPED_SHIELD, SHIELD)  # JSON and Python's repr both escape it
 
 
 class _Environment(SandboxedEnvironment):
@@ -74,10 +75,9 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    text = json.dumps(
+    return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    return text.replace(_ESCAPED_SHIELD, SHIELD) if ensure_ascii else text
 
 
 def _refuse(message: str) -> NoReturn:

@@ -12,7 +12,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_config_page_has_every_key_with_its_default():
-    rows = dict(re.findall(r"^\| `([\w.*]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
+    rows = dict(
+        re.findall(r"^\| `([\w.*]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
+    )
     expected = {}
     for key, field in schema_keys():
         name = ".".join(key)
@@ -22,7 +24,9 @@ def test_the_config_page_has_every_key_with_its_default():
     assert rows.keys() == expected.keys()
     for name, default in expected.items():
         if default not in (None, msgspec.NODEFAULT):
-            assert json.loads(rows[name].strip("`")) == msgspec.json.decode(msgspec.json.encode(default)), name
+            assert json.loads(rows[name].strip("`")) == msgspec.json.decode(msgspec.json.encode(default)), (
+                name
+            )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.stem)

@@ -76,14 +76,18 @@ def test_paths_are_relative_to_their_file_or_for_set_to_the_current_folder(write
 
 
 @pytest.mark.parametrize(
-    "saved", [codecs.BOM_UTF8 + BASE.replace("\n", "\r\n").encode(), BASE.encode("utf-16")], ids=["bom", "utf-16"]
+    "saved",
+    [codecs.BOM_UTF8 + BASE.replace("\n", "\r\n").encode(), BASE.encode("utf-16")],
+    ids=["bom", "utf-16"],
 )
 def test_a_file_saved_on_windows_reads_the_same(write, saved):
     assert load_config([write("windows.toml", saved)]) == load_config(["base.toml"])
 
 
 def test_the_printed_config_loads_as_itself(write):
-    config = load_config(["base.toml"], ['eval.envs."a.b"={copy="train.envs.mine", endpoint={url="http://h/v1"}}'])
+    config = load_config(
+        ["base.toml"], ['eval.envs."a.b"={copy="train.envs.mine", endpoint={url="http://h/v1"}}']
+    )
     assert load_config([write("sub/printed.toml", to_toml(config))]) == config
 
 
@@ -99,7 +103,10 @@ def test_the_printed_config_loads_as_itself(write):
         ("[inference]\nengine = 'embeded'", "did you mean embedded?"),
         ("train = 3", "train: expected a table, got 3"),
         ("[train]\nlookahead = 3", "train.lookahead: must be at most train.max_staleness = 2"),
-        ("[train.sampling]\nmax_tokens = 64", "max_tokens: 64 leaves no room for a prompt within model.max_length"),
+        (
+            "[train.sampling]\nmax_tokens = 64",
+            "max_tokens: 64 leaves no room for a prompt within model.max_length",
+        ),
         ("[trainer]\nmicro_batch_tokens = 32", "32 cannot hold one sequence of model.max_length = 64"),
         ("[train.sampling]\ntop_p = 0.8", "train.sampling.top_p: is for eval envs only"),
         ("[train.sampling]\ntemperature = 0", "training needs a temperature above 0"),
@@ -107,10 +114,19 @@ def test_the_printed_config_loads_as_itself(write):
         ("[eval.envs]\na = {copy = 'eval.envs.b'}\nb = {copy = 'eval.envs.a'}", "copy in a cycle"),
         ("[eval.envs.a]\nrepeats = 2", "eval.envs.a.env: is required"),
         ("[eval.envs.a]\nenv = 'lookpu'", "did you mean lookup?"),
-        ("[eval.envs.a]\nenv = 'lookup'\nargs = {eval_task = 1}", "no such argument; did you mean eval_tasks?"),
-        ("[eval.envs.a]\nenv = 'lookup'\nendpoint = {ulr = 'x'}", "endpoint.ulr: unknown key; did you mean url?"),
+        (
+            "[eval.envs.a]\nenv = 'lookup'\nargs = {eval_task = 1}",
+            "no such argument; did you mean eval_tasks?",
+        ),
+        (
+            "[eval.envs.a]\nenv = 'lookup'\nendpoint = {ulr = 'x'}",
+            "endpoint.ulr: unknown key; did you mean url?",
+        ),
         ("[eval.envs.a]\nenv = 'lookup'\nendpoint = {url = 'http://u:p@h'}", "cannot hold a login"),
-        ("[eval.envs.a]\nenv = 'lookup'\nendpoint = {url = 'http://h', api_key_env = 'NO_SUCH'}", "is not set"),
+        (
+            "[eval.envs.a]\nenv = 'lookup'\nendpoint = {url = 'http://h', api_key_env = 'NO_SUCH'}",
+            "is not set",
+        ),
         ("[renderer]\ndialect = 'hermez'", "renderer.dialect: unknown dialect 'hermez'"),
         ("[model]\nname = './nowhere'", "is not a model folder"),
         ("[run\n", "not valid TOML"),
@@ -132,9 +148,21 @@ def test_all_mistakes_are_reported_at_once(write):
 def test_a_users_env_is_checked_without_being_built(write):
     write("mine.py", USER_ENV)
     write("typo.py", "def (")
-    envs = {"a": "mien.py:Mine", "b": "mine.py:Mien", "c": "mine.py:Other", "d": "mine.py:Mine", "e": "typo.py:X"}
+    envs = {
+        "a": "mien.py:Mine",
+        "b": "mine.py:Mien",
+        "c": "mine.py:Other",
+        "d": "mine.py:Mine",
+        "e": "typo.py:X",
+    }
     found = problem("base.toml", sets=[f"eval.envs.{name}.env={env}" for name, env in envs.items()])
-    expected = ["did you mean mine.py?", "did you mean Mine?", "not a subclass", "args.size: is required", "line 1"]
+    expected = [
+        "did you mean mine.py?",
+        "did you mean Mine?",
+        "not a subclass",
+        "args.size: is required",
+        "line 1",
+    ]
     for line, message in zip(found.splitlines(), expected, strict=True):
         assert message in line
 
@@ -146,7 +174,9 @@ def test_a_length_beyond_the_models_context_is_refused(write, tiny_model):
 
 def test_check_prints_only_toml(write):
     write("mine.py", USER_ENV)
-    printed = paceline("check", "base.toml", "--set", 'eval.envs.a={env="mine.py:Mine", args={size=1}}').stdout
+    printed = paceline(
+        "check", "base.toml", "--set", 'eval.envs.a={env="mine.py:Mine", args={size=1}}'
+    ).stdout
     assert tomli.loads(printed)["train"]["max_staleness"] == 2
 
 

@@ -40,14 +40,20 @@ def assert_exact(models, prompt, reply, temperature=1.0):
     assert sum(span.end - span.start for span in choice.weight_versions) == len(choice.token_ids) > 0
     for span in choice.weight_versions:
         fresh = plain_logprobs(models[span.version], prompt, choice.token_ids, temperature)
-        torch.testing.assert_close(got[span.start : span.end], fresh[span.start : span.end], atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            got[span.start : span.end], fresh[span.start : span.end], atol=2e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.3])
-async def test_an_update_in_flight_labels_each_token_with_its_weights(worker, tiny_model, other_model, temperature):
+async def test_an_update_in_flight_labels_each_token_with_its_weights(
+    worker, tiny_model, other_model, temperature
+):
     client, engine = worker
     prompts = [PROMPT, PROMPT, PROMPT[:20], [3]]
-    replies = [ask(client, each, max_tokens=400, temperature=temperature, seed=n) for n, each in enumerate(prompts)]
+    replies = [
+        ask(client, each, max_tokens=400, temperature=temperature, seed=n) for n, each in enumerate(prompts)
+    ]
     for label, folder in (("1", other_model), ("2", tiny_model)):
         enough = engine.generated_tokens + 20
         await eventually(lambda: engine.generated_tokens > enough)  # noqa: B023
@@ -83,7 +89,9 @@ async def test_a_cache_too_small_for_all_changes_no_result(tiny_model):
     tokens = []
     for cache_tokens in (80, 8000):
         async with embedded_worker(tiny_model, 80, cache_tokens) as (client, engine):
-            replies = await asyncio.gather(*(ask(client, p, max_tokens=30, seed=n) for n, p in enumerate(prompts)))
+            replies = await asyncio.gather(
+                *(ask(client, p, max_tokens=30, seed=n) for n, p in enumerate(prompts))
+            )
             assert (engine.scheduler.preemptions > 0) == (cache_tokens == 80)
             assert engine.scheduler.tree.used == 0
         for prompt, reply in zip(prompts, replies, strict=True):
@@ -102,7 +110,9 @@ async def test_a_prompt_longer_than_one_pass(worker, tiny_model):
 
 async def test_tokens_are_drawn_as_their_logprobs_say(worker, tiny_model):
     client, _ = worker
-    replies = await asyncio.gather(*(ask(client, max_tokens=1, top_k=3, temperature=0.6, seed=n) for n in range(600)))
+    replies = await asyncio.gather(
+        *(ask(client, max_tokens=1, top_k=3, temperature=0.6, seed=n) for n in range(600))
+    )
     top = (plain_model(tiny_model)(torch.tensor([PROMPT])).logits[0, -1] / 0.6).topk(3)
     chances = dict(zip(top.indices.tolist(), top.values.softmax(-1).tolist(), strict=True))
     drawn = [reply.choices[0].logprobs.content[0] for reply in replies]
@@ -142,7 +152,14 @@ async def test_an_abort_returns_the_tokens_so_far_and_refuses_new_requests(worke
 
 @pytest.mark.parametrize(
     ("prompt", "params"),
-    [([], {}), ([1] * 2048, {}), ([320], {}), ([-1], {}), ([1], {"temperature": -1}), ([1], {"max_tokens": 0})],
+    [
+        ([], {}),
+        ([1] * 2048, {}),
+        ([320], {}),
+        ([-1], {}),
+        ([1], {"temperature": -1}),
+        ([1], {"max_tokens": 0}),
+    ],
 )
 async def test_a_bad_request_is_400_and_harms_nothing(worker, prompt, params):
     client, _ = worker

@@ -90,7 +90,10 @@ async def test_a_worker_that_acks_an_update_without_applying_it_is_caught(folder
 
 
 async def test_a_worker_that_computes_other_logprobs_is_caught(folder, tiny_model):
-    async with embedded_worker(tiny_model) as (client, _), fleet_of(folder, tiny_model, client) as (fleet, task):
+    async with (
+        embedded_worker(tiny_model) as (client, _),
+        fleet_of(folder, tiny_model, client) as (fleet, task),
+    ):
         publish(folder, 1, probe_error=0.1)
         fleet.aim(1, None)
         assert "its logprobs are 0.1 from" in await failure(task)
@@ -114,7 +117,9 @@ async def test_a_worker_left_in_the_middle_of_an_update_is_loaded_afresh(folder,
         ("default", None, 4096, "has a context of 2048 tokens"),
     ],
 )
-async def test_an_unsuitable_worker_is_refused_untouched(folder, tiny_model, label, name, max_length, message):
+async def test_an_unsuitable_worker_is_refused_untouched(
+    folder, tiny_model, label, name, max_length, message
+):
     async with (
         embedded_worker(tiny_model) as (client, _),
         fleet_of(folder, name or tiny_model, client, max_length=max_length) as (fleet, task),

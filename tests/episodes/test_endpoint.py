@@ -34,7 +34,9 @@ def play(monkeypatch):
         app = web.Application()
         app.router.add_post("/v1/chat/completions", answer)
         async with serving(app) as url, stage(None) as on:
-            path = EndpointPath(on.http, EndpointConfig(url=f"{url}/v1/", api_key_env="OUTSIDE_KEY"), "org/model")
+            path = EndpointPath(
+                on.http, EndpointConfig(url=f"{url}/v1/", api_key_env="OUTSIDE_KEY"), "org/model"
+            )
             (episode,) = (await on.play(env_with(tools=[double]), path=path)).episodes
         return episode, requests
 
@@ -43,12 +45,19 @@ def play(monkeypatch):
 
 async def test_a_tool_episode_goes_through_an_outage_and_a_broken_call(play):
     episode, requests = await play(
-        web.Response(status=503), completion(arguments='{"n": '), completion(arguments='{"n": 21}'), completion("42")
+        web.Response(status=503),
+        completion(arguments='{"n": '),
+        completion(arguments='{"n": 21}'),
+        completion("42"),
     )
     assert (episode.reward, [turn.reply.malformed for turn in episode.turns]) == (1.0, [1, 0, 0])
     assert episode.turns[2].outside.messages == [{"role": "tool", "tool_call_id": "c1", "content": "42"}]
     sent = requests[-1]
-    assert (sent["model"], sent["temperature"], sent["tools"][0]["function"]["name"]) == ("org/model", 0.7, "double")
+    assert (sent["model"], sent["temperature"], sent["tools"][0]["function"]["name"]) == (
+        "org/model",
+        0.7,
+        "double",
+    )
 
 
 async def test_an_overflow_is_scored(play):

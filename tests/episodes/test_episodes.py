@@ -61,7 +61,10 @@ def test_a_typed_function_gives_its_schema():
         "description": "Adds two numbers.",
         "parameters": {
             "type": "object",
-            "properties": {"a": {"type": "integer", "description": "The first."}, "b": {"type": "integer", "default": 1}},
+            "properties": {
+                "a": {"type": "integer", "description": "The first."},
+                "b": {"type": "integer", "default": 1},
+            },
             "required": ["a"],
         },
     }
@@ -84,7 +87,12 @@ async def test_the_default_loop_calls_tools_and_tells_the_model_its_mistakes():
 
     async with stage(in_turn(*(reply for reply, _ in replies_and_answers), "done")) as on:
         (episode,) = (await on.play(env_with(tools=[add, note], score=score))).episodes
-    assert (episode.reward, episode.metrics, episode.stop, on.summary.malformed) == (1.0, {"red": 1.0}, "done", 1)
+    assert (episode.reward, episode.metrics, episode.stop, on.summary.malformed) == (
+        1.0,
+        {"red": 1.0},
+        "done",
+        1,
+    )
     for turn, (_, answer) in zip(episode.turns[1:], replies_and_answers, strict=True):
         assert answer in on.renderer.decode(ints(turn.new_prompt_ids).tolist())
 
@@ -104,20 +112,29 @@ async def test_an_episode_that_runs_out_is_still_scored(stop, max_length, hooks,
     async with stage(in_turn("again"), max_length) as on:
         (episode,) = (await on.play(env_with(play=chat_forever, score=score, **hooks), **limits)).episodes
     assert (episode.stop, episode.reward, episode.error) == (stop, 1.0, None)
-    assert all(len(each["token_ids"]) + each["sampling_params"]["max_tokens"] <= max_length for each in on.worker.requests)
+    assert all(
+        len(each["token_ids"]) + each["sampling_params"]["max_tokens"] <= max_length
+        for each in on.worker.requests
+    )
 
 
-@pytest.mark.parametrize("fault", [RuntimeError("down"), SystemExit(1), asyncio.CancelledError(), float("nan"), None])
+@pytest.mark.parametrize(
+    "fault", [RuntimeError("down"), SystemExit(1), asyncio.CancelledError(), float("nan"), None]
+)
 async def test_a_failure_is_no_reward_and_stays_out_of_the_baseline(fault):
     async with stage(in_turn("hi")) as on:
         record = await on.play(env_with(score=rewards(1.0, fault, 0.0)), size=3)
-    assert sorted((each.reward, each.advantage) for each in record.episodes if not each.error) == [(0, -0.5), (1, 0.5)]
+    assert sorted((each.reward, each.advantage) for each in record.episodes if not each.error) == [
+        (0, -0.5),
+        (1, 0.5),
+    ]
     assert [(each.reward, each.stop) for each in record.episodes if each.error] == [(None, "error")]
     assert len(samples_of(record)) == 2 and record.drop_reason is None
 
 
 @pytest.mark.parametrize(
-    ("values", "reason"), [([0.95] * 7, "no_signal"), ([1.0, 1.0, OSError()], "no_signal"), ([1.0, OSError()], "errors")]
+    ("values", "reason"),
+    [([0.95] * 7, "no_signal"), ([1.0, 1.0, OSError()], "no_signal"), ([1.0, OSError()], "errors")],
 )
 async def test_a_group_that_cannot_teach_says_why(values, reason):
     async with stage(in_turn("hi")) as on:
@@ -175,8 +192,13 @@ async def test_an_abort_is_continued_from_the_tokens_so_far():
     async with stage(lambda prompt: next(answers)) as on:
         (episode,) = (await on.play(env_with())).episodes
     first, _, last = on.worker.requests
-    assert last["token_ids"] == first["token_ids"] + whole[:4] and last["sampling_params"]["max_tokens"] == 196
-    assert (ints(episode.turns[0].token_ids).tolist(), episode.turns[0].reply.content) == (whole, "hello there")
+    assert (
+        last["token_ids"] == first["token_ids"] + whole[:4] and last["sampling_params"]["max_tokens"] == 196
+    )
+    assert (ints(episode.turns[0].token_ids).tolist(), episode.turns[0].reply.content) == (
+        whole,
+        "hello there",
+    )
 
 
 async def test_the_clock_stops_while_no_worker_serves():
@@ -192,7 +214,9 @@ async def test_each_sampled_token_is_trained_once_across_branches():
         stem = [*QUESTION, (await episode.chat(QUESTION)).message]
         forks = [[*stem, {"role": "user", "content": text}] for text in ("left", "right")]
         await asyncio.gather(*map(episode.chat, forks))
-        await episode.chat([{"role": "user", "content": "a summary, rewritten"}], sampling={"temperature": 1.3})
+        await episode.chat(
+            [{"role": "user", "content": "a summary, rewritten"}], sampling={"temperature": 1.3}
+        )
         await episode.chat(forks[0], train=False)
 
     numbers = itertools.count()
@@ -220,4 +244,6 @@ async def test_the_parts_of_an_episodes_time_add_up():
     timing = episode.timing
     assert min(timing.setup_s, timing.env_s) > 0.04 and timing.overhead_s >= 0
     assert (timing.model_s, timing.env_s) == (episode.turns[0].model_s, episode.turns[0].env_s)
-    assert timing.total_s == pytest.approx(timing.setup_s + timing.generation_s + timing.scoring_s + timing.overhead_s)
+    assert timing.total_s == pytest.approx(
+        timing.setup_s + timing.generation_s + timing.scoring_s + timing.overhead_s
+    )

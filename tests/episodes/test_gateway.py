@@ -33,7 +33,9 @@ def respond(messages, message):
     calls = []
     for call in message.tool_calls or ():
         arguments = json.dumps(json.loads(call.function.arguments), sort_keys=True, indent=1)
-        calls.append({"id": call.id, "type": "function", "function": {"name": "step", "arguments": arguments}})
+        calls.append(
+            {"id": call.id, "type": "function", "function": {"name": "step", "arguments": arguments}}
+        )
     messages.append({"role": "assistant", "content": message.content, "tool_calls": calls})
     messages += [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
     return bool(calls)
@@ -103,21 +105,32 @@ async def test_a_completion_has_reasoning_usage_logprobs_and_token_ids(open_epis
     whole = await client.chat.completions.create(**request, extra_headers={"X-Session-ID": "s1"})
     prompt, sampled, (choice,) = on.worker.requests[0]["token_ids"], said(TEN_TURNS[0]), whole.choices
     assert (whole.prompt_token_ids, choice.token_ids, session.turns[0].session_id) == (prompt, sampled, "s1")
-    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("at 0", None, "tool_calls")
+    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == (
+        "at 0",
+        None,
+        "tool_calls",
+    )
     assert [each.logprob for each in choice.logprobs.content] == [-each / 512 for each in sampled]
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), len(sampled))
 
-    stream = await client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    stream = await client.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
     first, *middle, last, usage = [chunk async for chunk in stream]
     assert (first.prompt_token_ids, last.choices[0].token_ids) == (prompt, sampled)
-    assert (middle[0].choices[0].delta.reasoning_content, last.choices[0].logprobs) == ("at 0", choice.logprobs)
+    assert (middle[0].choices[0].delta.reasoning_content, last.choices[0].logprobs.content) == (
+        "at 0",
+        choice.logprobs.content,
+    )
     assert (usage.choices, usage.usage) == ([], whole.usage)
     assert [model.id async for model in client.models.list()] == ["org/model"]
 
 
 async def test_a_retry_and_a_rewrite_become_branches(open_episode):
     _, session, client = open_episode
-    message = (await client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS)).choices[0].message
+    message = (
+        (await client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS)).choices[0].message
+    )
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}
     rewritten = {"role": "assistant", "content": "something else"}
     for history in ([message, result], [message, result], [rewritten, *QUESTION]):
@@ -128,10 +141,21 @@ async def test_a_retry_and_a_rewrite_become_branches(open_episode):
 async def test_an_agent_may_shorten_a_reply_but_not_change_how_it_is_drawn(open_episode):
     on, _, client = open_episode
     for most in (3, 9999):
-        sampling = {"top_p": 0.5, "temperature": 2, "seed": 1, "presence_penalty": 1, "max_completion_tokens": most}
+        sampling = {
+            "top_p": 0.5,
+            "temperature": 2,
+            "seed": 1,
+            "presence_penalty": 1,
+            "max_completion_tokens": most,
+        }
         await client.chat.completions.create(model="m", messages=QUESTION, **sampling)
     first, second = (request["sampling_params"] for request in on.worker.requests)
-    assert (first["max_tokens"], second["max_tokens"], second["top_p"], second["temperature"]) == (3, 200, 1, 0.7)
+    assert (first["max_tokens"], second["max_tokens"], second["top_p"], second["temperature"]) == (
+        3,
+        200,
+        1,
+        0.7,
+    )
     assert first["seed"] != second["seed"]
 
 
@@ -174,7 +198,9 @@ async def test_a_wrong_or_spent_key_is_401(open_episode):
 
 async def test_an_overflow_that_ends_the_agent_is_scored_as_context():
     async with stage(in_turn(*TEN_TURNS), 500) as on:
-        (episode,) = (await on.play(env_with(play=blocking_agent(False), score=lambda self, episode: 0.25))).episodes
+        (episode,) = (
+            await on.play(env_with(play=blocking_agent(False), score=lambda self, episode: 0.25))
+        ).episodes
     assert episode.stop in ("context", "length") and episode.reward == 0.25
 
     async def overflow(self, episode):
@@ -190,9 +216,17 @@ async def test_an_unreadable_call_is_not_passed_off_as_a_final_answer():
     async with stage(in_turn('<tool_call>\n{"name": "step", "arguments": {\n</tool_call>', "sorry")) as on:
         with on.session() as session:
             async with client_for(session) as client:
-                (choice,) = (await client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS)).choices
-                await client.chat.completions.create(model="m", messages=[*QUESTION, choice.message], tools=TOOLS)
-    assert (choice.finish_reason, choice.message.tool_calls, choice.malformed_tool_calls) == ("tool_calls", [], 1)
+                (choice,) = (
+                    await client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS)
+                ).choices
+                await client.chat.completions.create(
+                    model="m", messages=[*QUESTION, choice.message], tools=TOOLS
+                )
+    assert (choice.finish_reason, choice.message.tool_calls, choice.malformed_tool_calls) == (
+        "tool_calls",
+        [],
+        1,
+    )
     assert session.turns[1].parent == 0
 
 

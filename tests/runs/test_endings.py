@@ -12,7 +12,9 @@ SLOW = "train.envs.low.args.think_s=0.3"
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(tmp_path, tiny_model):
-    with Run(tmp_path, tiny_model, "run.steps=40", "eval.every=15", "trainer.checkpoint_every=99", SLOW) as run:
+    with Run(
+        tmp_path, tiny_model, "run.steps=40", "eval.every=15", "trainer.checkpoint_every=99", SLOW
+    ) as run:
         process = run.start(start_new_session=True)
         run.reach_step(2)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -67,7 +69,9 @@ def test_a_task_that_kills_runners_is_dropped_and_a_blocked_runner_replaced(tmp_
     ]
     with Run(tmp_path, tiny_model, *settings) as run:
         run.finish()
-        fates = {group["task_id"]: group["reason"] for group in assert_accounted_for(run, 3) if group["reason"]}
+        fates = {
+            group["task_id"]: group["reason"] for group in assert_accounted_for(run, 3) if group["reason"]
+        }
         assert fates == {"train0": "crashes"}
         assert "was silent for 3 s" in (run.folder.logs / "orchestrator.log").read_text()
 

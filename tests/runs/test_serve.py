@@ -26,7 +26,9 @@ def client(tmp_path_factory, tiny_model):
 
 
 def ask(client, messages=HELLO, **fields):
-    return client.chat.completions.create(model="m", messages=messages, extra_body={"return_token_ids": True}, **fields)
+    return client.chat.completions.create(
+        model="m", messages=messages, extra_body={"return_token_ids": True}, **fields
+    )
 
 
 def test_it_samples_as_asked(client):

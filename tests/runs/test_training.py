@@ -49,12 +49,16 @@ def test_every_logprob_is_that_of_its_recorded_version(finished):
         recorded, versions = torch.tensor(turn["logprobs"]), torch.tensor(turn["versions"])
         for version in set(turn["versions"]):
             fresh = _fresh(finished, version, turn)
-            torch.testing.assert_close(recorded[versions == version], fresh[versions == version], atol=2e-4, rtol=0)
+            torch.testing.assert_close(
+                recorded[versions == version], fresh[versions == version], atol=2e-4, rtol=0
+            )
 
 
 @torch.no_grad()
 def test_neighbouring_versions_can_be_told_apart(finished):
-    turn = max((turn for group in finished.groups() for turn in turns_of(group)), key=lambda t: len(t["token_ids"]))
+    turn = max(
+        (turn for group in finished.groups() for turn in turns_of(group)), key=lambda t: len(t["token_ids"])
+    )
     for version in range(STEPS):
         assert (_fresh(finished, version, turn) - _fresh(finished, version + 1, turn)).abs().max() > 1e-2
 
@@ -72,7 +76,11 @@ def test_groups_are_accounted_for_and_mixed_by_weight(finished):
 def test_evals_run_first_last_and_in_between_on_exactly_their_version(finished):
     assert [line["version"] for line in finished.evals()] == [0, 3, 6, STEPS]
     for line in finished.evals():
-        groups = [group for group in finished.groups() if (group["split"], group["step"]) == ("eval", line["version"])]
+        groups = [
+            group
+            for group in finished.groups()
+            if (group["split"], group["step"]) == ("eval", line["version"])
+        ]
         rewards = [episode["reward"] for group in groups for episode in group["episodes"]]
         assert {version for group in groups for turn in turns_of(group) for version in turn["versions"]} == {
             line["version"]
@@ -107,7 +115,9 @@ def test_only_the_newest_weights_and_checkpoint_are_left(finished):
 
 def test_an_export_loads_in_plain_transformers(finished, tmp_path):
     paceline("export", finished.folder.path, tmp_path / "out")
-    torch.testing.assert_close(plain_model(tmp_path / "out").state_dict(), finished.models[STEPS].state_dict())
+    torch.testing.assert_close(
+        plain_model(tmp_path / "out").state_dict(), finished.models[STEPS].state_dict()
+    )
     assert (tmp_path / "out" / "chat_template.jinja").exists()
     assert "already exists" in paceline("export", finished.folder.path, tmp_path / "out", code=2).stderr
 
@@ -135,9 +145,16 @@ def test_roles_started_apart_find_each_other_and_answer_while_live(tmp_path, tin
         run.reach_step(1)
         status = run.status()
         assert status["state"] == "running"
-        assert sorted(each["role"] for each in status["processes"]) == ["orchestrator", "runner", "trainer", "worker"]
+        assert sorted(each["role"] for each in status["processes"]) == [
+            "orchestrator",
+            "runner",
+            "trainer",
+            "worker",
+        ]
         assert _get(status["url"] + "/healthz") == _get(status["url"] + "/readyz") == "ok\n"
-        families = {each.name: each for each in text_string_to_metric_families(_get(status["url"] + "/metrics"))}
+        families = {
+            each.name: each for each in text_string_to_metric_families(_get(status["url"] + "/metrics"))
+        }
         assert families["paceline_step"].samples[0].value >= 1
         assert {"trained", "admitted"} <= {group["status"] for group in run.groups()}
         assert [process.wait() for process in roles] == [0, 0, 0]

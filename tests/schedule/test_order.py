@@ -14,7 +14,10 @@ def test_each_epoch_visits_every_task_once(size):
 
 def test_the_order_depends_on_seed_env_and_epoch():
     starts = [(0, 0, "a"), (0, 1, "a"), (0, 0, "b"), (100, 0, "a")]
-    assert len({tuple(task_for(first + n, 100, seed, env) for n in range(9)) for first, seed, env in starts}) == 4
+    assert (
+        len({tuple(task_for(first + n, 100, seed, env) for n in range(9)) for first, seed, env in starts})
+        == 4
+    )
 
 
 def test_a_huge_task_list_is_never_built():

@@ -96,7 +96,11 @@ def configs(draw):
         "concurrency": draw(st.sampled_from([2, 5, 100])),
         "envs": {"a": {"env": "a"}, "b": {"env": "b", "weight": 0.5}},
     }
-    evals = {"every": draw(st.integers(0, 3)), "concurrency": draw(st.integers(1, 3)), "envs": {"e": {"env": "e"}}}
+    evals = {
+        "every": draw(st.integers(0, 3)),
+        "concurrency": draw(st.integers(1, 3)),
+        "envs": {"e": {"env": "e"}},
+    }
     run = {"dir": "unused", "steps": draw(st.integers(1, 8))}
     return msgspec.convert({"run": run, "model": {"name": "m"}, "train": train, "eval": evals}, Config)
 
@@ -126,7 +130,9 @@ def test_any_schedule_ends_within_the_bound_with_every_group_accounted_for(confi
     train = [group for group in groups if group.split == "train"]
     assert all(group.status in ("trained", "evaluated") or group.reason for group in groups)
     assert {group.reason for group in groups} <= {None, "no_signal", "errors", "non_finite", "crashes"}
-    assert Counter(group.step for group in train) == dict.fromkeys(range(1, steps + 1), config.train.groups_per_step)
+    assert Counter(group.step for group in train) == dict.fromkeys(
+        range(1, steps + 1), config.train.groups_per_step
+    )
     for group in train:
         if group.has_record:
             assert 0 <= group.step - 1 - group.summary.oldest_version <= config.train.max_staleness
@@ -141,7 +147,9 @@ def test_any_schedule_ends_within_the_bound_with_every_group_accounted_for(confi
 
 def test_a_step_waits_for_a_straggler_only_once_it_is_due():
     train = {"groups_per_step": 2, "group_size": 2, "max_staleness": 2, "envs": {"a": {"env": "a"}}}
-    config = msgspec.convert({"run": {"dir": "-", "steps": 9}, "model": {"name": "m"}, "train": train}, Config)
+    config = msgspec.convert(
+        {"run": {"dir": "-", "steps": 9}, "model": {"name": "m"}, "train": train}, Config
+    )
     ledger = Ledger.own(":memory:")
     planner = Planner(config, ledger, {("train", "a"): 100}, lambda: 0.0)
     straggler, *playing = (plan := planner.advance(News(serving=0))).start

@@ -41,7 +41,9 @@ def unpacked_loss(model, samples, max_ratio=2.0):
     for each in samples:
         tokens, temperatures = ints(each.token_ids).tolist(), floats(each.temperatures).tolist()
         at = {t: plain_logprobs(model, tokens[:1], tokens[1:], t) for t in set(temperatures)}
-        for position, sampled, t in zip(ints(each.loss_positions), floats(each.logprobs), temperatures, strict=True):
+        for position, sampled, t in zip(
+            ints(each.loss_positions), floats(each.logprobs), temperatures, strict=True
+        ):
             logprob = at[t][position - 1]
             terms.append(-min(max_ratio, (logprob - sampled).exp().item()) * each.advantage * logprob)
     return torch.stack(terms).mean()

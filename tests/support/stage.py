@@ -29,7 +29,9 @@ def said(text):
     for token in stand_ins.encode(HERMES, text + HERMES.eos_token):
         piece = stand_ins.load(HERMES).decode([token])
         is_plain = piece.isascii() and piece not in HERMES.control_tokens
-        ids += [each for letter in piece for each in stand_ins.encode(HERMES, letter)] if is_plain else [token]
+        ids += (
+            [each for letter in piece for each in stand_ins.encode(HERMES, letter)] if is_plain else [token]
+        )
     return ids
 
 
@@ -64,9 +66,13 @@ class Stage:
         return self._desk.hosting(Session(path, terms, seed), self._base_url)
 
     async def play(self, env, size=1, path=None, **limits):
-        live = LiveEnv(env, EnvConfig(env="-", **limits), [Task(id="t", prompt="go")], contextlib.nullcontext())
+        live = LiveEnv(
+            env, EnvConfig(env="-", **limits), [Task(id="t", prompt="go")], contextlib.nullcontext()
+        )
         job = Play(group_id=1, split="train", env="-", task_index=0, size=size, version=0, seed=0)
-        record = await play_group(job, live, lambda seed: self.session(seed, path, env.max_turns), lambda _: None)
+        record = await play_group(
+            job, live, lambda seed: self.session(seed, path, env.max_turns), lambda _: None
+        )
         self.summary = conclude(record, "train")
         return record
 
@@ -78,7 +84,11 @@ async def stage(script, max_length=4096, **tables):
         "model": {"name": "org/model", "max_length": max_length},
         "train": {"sampling": {"temperature": 0.7, "max_tokens": 200}},
     }
-    config, worker, desk = msgspec.convert(settings | tables, Config), ScriptedWorker(script, "run-0"), EpisodeDesk()
+    config, worker, desk = (
+        msgspec.convert(settings | tables, Config),
+        ScriptedWorker(script, "run-0"),
+        EpisodeDesk(),
+    )
     async with (
         serving(worker.app) as url,
         http_session() as http,
