@@ -51,7 +51,8 @@ async def fleet_of(folder, model, *clients, max_length=64):
 async def failure(task):
     with pytest.raises(ExceptionGroup) as raised:
         await task
-    assert isinstance(error := raised.value.exceptions[0], Fatal)
+    error = raised.value.exceptions[0]
+    assert isinstance(error, Fatal)
     return str(error)
 
 

@@ -17,7 +17,8 @@ PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}, "tag": 
 TOOLS = [{"type": "function", "function": {"name": "step", "parameters": PARAMETERS}}]
 TEN_TURNS = [
     *(
-        f'<think>at {n}</think><tool_call>\n{{"name":"step",  "arguments":{{"tag":"é {n}","n":{n}}}}}\n</tool_call>'
+        f"<think>at {n}</think>"
+        f'<tool_call>\n{{"name":"step",  "arguments":{{"tag":"é {n}","n":{n}}}}}\n</tool_call>'
         for n in range(9)
     ),
     "the end",
@@ -29,7 +30,7 @@ def client_for(holder, kind=openai.AsyncOpenAI):
 
 
 def respond(messages, message):
-    """As agents do: it drops the reasoning, and writes the arguments its own way. False after the last reply."""
+    """As agents do, it drops the reasoning and rewrites the arguments. False after the last reply."""
     calls = []
     for call in message.tool_calls or ():
         arguments = json.dumps(json.loads(call.function.arguments), sort_keys=True, indent=1)

@@ -70,7 +70,7 @@ def _fresh(run, version, turn):
 def test_groups_are_accounted_for_and_mixed_by_weight(finished):
     groups = assert_accounted_for(finished, STEPS, groups_per_step=1, max_staleness=4)
     assert Counter(group["env"] for group in groups) == {"low": 2, "hot": 6, "held_out": 16}
-    assert all(group["metadata"] == {"n": int(group["task_id"].lstrip("traineval"))} for group in groups)
+    assert all(group["task_id"] == f"{group['split']}{group['metadata']['n']}" for group in groups)
 
 
 def test_evals_run_first_last_and_in_between_on_exactly_their_version(finished):

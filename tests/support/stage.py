@@ -1,4 +1,4 @@
-"""Plays groups in the test's process, with a runner's own parts and real sockets, against a scripted worker."""
+"""Plays groups in this process, with a runner's own parts and real sockets, against a scripted worker."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Run under torchrun by test_ranks.py: the real learner takes each case's rounds, and saves what came of it."""
+"""Run under torchrun by test_ranks.py: the real learner takes each case's rounds, and saves the result."""
 
 import sys
 from pathlib import Path
