@@ -82,6 +82,7 @@ class Trainer:
         return self._stop.is_set()
 
     def _finish_step(self) -> None:
+        self._publisher.wait()
         result = self._learner.step()
         self._step += 1
         if self._step > self._replay_until:

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +23,7 @@ from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult, w
 from trainer.learner import Learner
 from trainer.sharding import whole
 
-_SHARD_BYTES = 2 << 30  # the most that the first rank holds at once
+_SHARD_BYTES = 2 << 30  # the first rank holds two at most: one that it writes, and one that it gathers
 _PROBE_TOKENS = 8
 # On the mean difference. The digest is exact; the probe catches a worker that computes with other weights.
 _PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.5}
@@ -44,41 +45,54 @@ class Publisher:
         self._base_model = base_model
         self._dtype = dtype
         self._on_published = on_published
-        self._last: Manifest | None = None
-        self._committer = ThreadPoolExecutor(1)
-        self._commit: Future[None] | None = None
+        self._has_published = False
+        self._checksums: dict[str, str] = {}
+        self._writer = ThreadPoolExecutor(1)
+        self._jobs: deque[Future[None]] = deque()
 
     def publish(self, version: int, result: StepResult) -> None:
-        """Returns once the weights are copied out. Syncing to disk and the commit overlap the next step."""
+        """The writing overlaps the next step's passes. Call `wait` before the weights change again."""
         self.wait()
         staging = staging_folder(self._folder.version(version))
-        if self._on_published:
-            staging.mkdir(parents=True)
-        if self._last and not result.changed_weights:
-            digest, probe = self._last.digest, self._last.probe
-            if self._on_published:
-                _link_files(self._folder.version(self._last.version), staging)
+        self._in_background(os.makedirs, staging)
+        if self._has_published and not result.changed_weights:
+            self._in_background(_link_files, self._folder.version(version - 1), staging)
         else:
-            probe = self._probe(version)
-            digest = self._write_model(staging)
-        self._last = Manifest(version=version, digest=digest, probe=probe, result=result)
-        if self._on_published:
-            (staging / MANIFEST).write_bytes(msgspec.json.encode(self._last))
-            self._commit = self._committer.submit(self._finish, version, self._on_published)
+            self._write_model(staging)
+            self._probe = self._new_probe(version)
+        self._has_published = True
+        self._in_background(self._commit, version, result)
 
     def wait(self) -> None:
-        if self._commit:
-            self._commit.result()
+        while self._jobs:
+            self._jobs.popleft().result()
 
     def raise_if_failed(self) -> None:
-        if self._commit and self._commit.done():
-            self._commit.result()
+        while self._jobs and self._jobs[0].done():
+            self._jobs.popleft().result()
 
-    def _finish(self, version: int, on_published: Callable[[int], None]) -> None:
-        commit_folder(self._folder.version(version))
-        on_published(version)
+    def _in_background(self, job: Callable[..., object], *args: object) -> None:
+        """On the first rank only, in order. After one job fails, none runs, so no torn version commits."""
+        if not self._on_published:
+            return
+        earlier = self._jobs[-1] if self._jobs else None
 
-    def _probe(self, version: int) -> Probe:
+        def run() -> None:
+            if earlier:
+                earlier.result()
+            job(*args)
+
+        self._jobs.append(self._writer.submit(run))
+
+    def _commit(self, version: int, result: StepResult) -> None:
+        assert self._on_published
+        final, digest = self._folder.version(version), weights_digest(self._checksums)
+        manifest = Manifest(version=version, digest=digest, probe=self._probe, result=result)
+        (staging_folder(final) / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        commit_folder(final)
+        self._on_published(version)
+
+    def _new_probe(self, version: int) -> Probe:
         vocabulary = self._learner.model.config.get_text_config().vocab_size
         token_ids = random.Random(version).choices(range(vocabulary), k=_PROBE_TOKENS)
         logprobs = self._learner.logprobs(token_ids)
@@ -86,24 +100,23 @@ class Publisher:
             raise Fatal(f"step {version} made the model's output non-finite, so it is not published")
         return Probe(token_ids, logprobs.tolist(), _PROBE_TOLERANCE[self._dtype])
 
-    def _write_model(self, staging: Path) -> str:
+    def _write_model(self, staging: Path) -> None:
         tensors = weight_tensors(self._learner.model)
         shards = self._shard_names(tensors)
-        checksums = {}
         for file_name, names in shards.items():
             gathered = {}
             for name in names:
-                tensor = whole(
-                    tensors[name].to(self._dtype) if tensors[name].is_floating_point() else tensors[name]
-                )
+                tensor = tensors[name]
+                tensor = whole(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
                 if self._on_published:
                     gathered[name] = tensor.cpu().contiguous()
-                    checksums[name] = checksum(gathered[name])
-            if self._on_published:
-                save_file(gathered, staging / file_name, metadata={"format": "pt"})
-        if self._on_published:
-            self._write_description(staging, shards)
-        return weights_digest(checksums)
+            self.wait()
+            self._in_background(self._write_shard, gathered, staging / file_name)
+        self._in_background(self._write_description, staging, shards)
+
+    def _write_shard(self, tensors: dict[str, Tensor], path: Path) -> None:
+        self._checksums |= {name: checksum(tensor) for name, tensor in tensors.items()}
+        save_file(tensors, path, metadata={"format": "pt"})
 
     def _shard_names(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
         shards: list[list[str]] = [[]]

@@ -13,6 +13,9 @@ from trainer.ranks import Ranks
 
 def shard(model: Any, ranks: Ranks, dtype: torch.dtype) -> None:
     """Weights and gradients stay in float32; passes run in `dtype`. Gradients are averaged over ranks."""
+    if ranks.count == 1 and dtype == torch.float32:
+        model.to(ranks.device)  # with nothing to shard or cast, FSDP would only copy
+        return
     mesh = init_device_mesh(ranks.device.type, (ranks.count,))
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     layers = [

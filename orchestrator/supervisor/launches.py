@@ -15,6 +15,8 @@ _EVERYWHERE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# Or glibc hands each large tensor back to the kernel, and the next step pays for its page faults again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 
 
 def orchestrator(config_file: Path) -> Launch:
@@ -55,7 +57,11 @@ def trainer(config: Config, config_file: Path) -> Launch:
 def _for_models(config: Config) -> dict[str, str]:
     # More threads than cores is far worse than too few: they spin while they wait for each other.
     computing = config.inference.workers + (config.trainer.ranks if config.train.envs else 0)
-    return _EVERYWHERE | {"OMP_NUM_THREADS": str(max(1, _usable_cores() // max(1, computing)))}
+    return (
+        _EVERYWHERE
+        | _KEEP_FREED_MEMORY
+        | {"OMP_NUM_THREADS": str(max(1, _usable_cores() // max(1, computing)))}
+    )
 
 
 def _usable_cores() -> int:
