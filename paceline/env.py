@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from paceline.episode import Episode, Task
-from paceline.reply import Message
-from paceline.tools import Tool, call_tool
-
-_MALFORMED_NOTICE = "A tool call in your last reply could not be read. Write it again in the required format."
+from paceline.reply import MALFORMED_NOTICE, Message
+from paceline.tool_schema import Tool
+from paceline.tools import call_tool
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Env:
                 result = await call_tool(self.tools, call, episode)
                 messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
             if reply.malformed:
-                messages.append({"role": "user", "content": _MALFORMED_NOTICE})
+                messages.append({"role": "user", "content": MALFORMED_NOTICE})
 
     async def score(self, episode: Episode) -> float | Score:
         if type(self).score_group is Env.score_group:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from paceline.reply import Message, Reply, ToolSchema
-from paceline.tools import Tool, tool_schemas
+from paceline.tool_schema import Tool
+from paceline.tools import tool_schemas
 
 Split = Literal["train", "eval"]
 Stop = Literal["done", "length", "context", "turns", "timeout", "error"]

@@ -9,6 +9,8 @@ from paceline.reply import Message, Reply
 
 ChatPath = Literal["renderer", "endpoint"]
 
+_HUGE_INTEGER = 1
+
 
 class OutsideTurn(msgspec.Struct):
     """What is known of a turn at an outside endpoint, which shows no token ids."""
@@ -82,6 +84,28 @@ class GroupSummary(msgspec.Struct, kw_only=True):
     malformed: int = 0
     tokens: int = 0
     oldest_version: int | None = None
+
+
+def encode_record(record: GroupRecord) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except (OverflowError, UnicodeEncodeError):
+        return msgspec.msgpack.encode(_storable(msgspec.to_builtins(record, builtin_types=[bytes])))
+
+
+def decode_record(data: bytes) -> GroupRecord:
+    return msgspec.msgpack.decode(data, type=GroupRecord, ext_hook=lambda _, digits: int(bytes(digits), 16))
+
+
+def _storable(value: Any) -> Any:
+    """JSON from a model or an agent may hold what MessagePack cannot: huge integers, lone surrogates."""
+    if isinstance(value, dict):
+        return {_storable(key): _storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(item) for item in value]
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return msgspec.msgpack.Ext(_HUGE_INTEGER, b"%x" % value)
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def prompt_ids(turns: list[Turn], index: int) -> bytes:

@@ -11,6 +11,8 @@ Message = dict[str, Any]
 ToolSchema = dict[str, Any]
 """One tool in OpenAI's form: `{"type": "function", "function": {...}}`."""
 
+MALFORMED_NOTICE = "A tool call in your last reply could not be read. Write it again in the required format."
+
 
 class ToolCall(msgspec.Struct, frozen=True):
     id: str

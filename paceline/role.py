@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import msgspec
 
+from paceline.config.resolved import from_toml
 from paceline.config.schema import Config
 
 CAUSE_FILE_VARIABLE = "PACELINE_CAUSE_FILE"
@@ -33,7 +34,7 @@ def run_role(main: Callable[[Config], None]) -> NoReturn:
         logging.getLogger(package).setLevel(logging.INFO)
     code = 1
     try:
-        main(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Config))
+        main(from_toml(Path(sys.argv[1]).read_bytes()))
         code = 0
     except Exception as error:
         _report(_cause(error))

@@ -25,6 +25,7 @@ class _Turn:
     """Its prompt's ids after the parent's, then its sampled ids."""
     stop_id: int | None
     reasoning_is_open: bool
+    call_ids: list[str]
     written_call_ids: list[str]
     """Per call, the id that the model wrote, if any. A result must quote that one."""
     reasoning: dict[int, str]
@@ -113,6 +114,7 @@ class Conversation:
             added_ids=pending.added_ids + self._interned(sampled_ids),
             stop_id=sampled_ids[-1] if reply.finish == "stop" else None,
             reasoning_is_open=parsed.reasoning_is_open,
+            call_ids=[call.id for call in reply.tool_calls],
             written_call_ids=[call.id for call in parsed.calls],
             reasoning={**pending.reasoning, pending.index: reply.reasoning},
             holds_reasoning=pending.holds_reasoning or bool(reply.reasoning),
@@ -126,9 +128,12 @@ class Conversation:
 
     def _deepest_turn(self, history: list[ChatMessage], path: list[HistoryNode]) -> _Turn | None:
         for node in reversed(path):
-            for turn in reversed(self._turns_at.get(node, ())):
-                if _reasoning_is_intact(turn, history):
-                    return turn
+            if alike := [
+                turn for turn in self._turns_at.get(node, ()) if _reasoning_is_intact(turn, history)
+            ]:
+                # Replies that differ only in reasoning are told apart by their call ids, if those came back.
+                given = [call.id for call in history[alike[0].index].calls]
+                return max(alike, key=lambda turn: (turn.call_ids == given, turn.number))
         return None
 
     def _extend(self, parent: _Turn, history: list[ChatMessage], tools: list[ToolSchema]) -> list[int] | None:

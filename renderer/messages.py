@@ -51,6 +51,12 @@ def read_tools(tools: object) -> list[ToolSchema]:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RenderError(f'tools[{index}] must be {{"type": "function", "function": {{"name": ...}}}}')
+        if tool.get("type", "function") != "function" or not isinstance(
+            function.get("parameters"), dict | None
+        ):
+            raise RenderError(
+                f'tools[{index}] must have the type "function", and a JSON schema as parameters'
+            )
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in copies]
 
 

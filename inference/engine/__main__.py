@@ -1,4 +1,4 @@
-"""A worker's process: `python -m inference.engine CONFIG_JSON INDEX`."""
+"""A worker's process: `python -m inference.engine CONFIG INDEX`."""
 
 import asyncio
 import logging

@@ -13,12 +13,12 @@ class Clock:
         self._left_s = 0.0
 
     @asynccontextmanager
-    async def limit(self, seconds: float) -> AsyncIterator[None]:
+    async def limit(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
         """Cancels the block after `seconds`, and then sets `ran_out` rather than raising."""
         timeout, self._left_s = asyncio.timeout(None if self._stops else seconds), seconds
         try:
             async with timeout as self._timeout:
-                yield
+                yield timeout
         except Exception:
             if not timeout.expired():
                 raise

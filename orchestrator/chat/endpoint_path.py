@@ -47,6 +47,8 @@ class _Message(msgspec.Struct):
 class _Choice(msgspec.Struct):
     message: _Message
     finish_reason: str | None = None
+    malformed_tool_calls: int = 0
+    """Only Paceline's own gateway sends this. Those calls come last, as stand-ins."""
 
 
 class _Usage(msgspec.Struct):
@@ -136,6 +138,10 @@ class EndpointPath:
 def _reply(choice: _Choice) -> Reply:
     message = choice.message
     calls = [_read_call(call) for call in message.tool_calls or ()]
+    if choice.malformed_tool_calls > 0:
+        calls[-choice.malformed_tool_calls :] = [None] * min(len(calls), choice.malformed_tool_calls)
+    if choice.finish_reason == "tool_calls" and not calls:
+        calls = [None]
     return Reply(
         content=(message.content or "").strip(),
         reasoning=(message.reasoning_content or message.reasoning or "").strip(),

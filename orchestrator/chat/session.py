@@ -56,6 +56,8 @@ class Session:
         """What the last chat ran into. Kept here, since an agent may catch the exception or wrap it."""
         self.failure: ModelFailed | None = None
         """It must fail the episode even if the env swallows it."""
+        self.refusal: Exception | None = None
+        """The gateway's answer to a bad request. It fails the episode too, unless a later chat succeeds."""
         self.model_s = 0.0
         """Wall time, so concurrent chats count once."""
         self.base_url = self.api_key = ""
@@ -89,8 +91,10 @@ class Session:
         seed: int | None = None,
     ) -> int:
         """The new turn's index in `turns`."""
+        if self._is_over:
+            await asyncio.sleep(0.1)  # or an abandoned retry loop would spin, and block every other episode
         self._check_may_chat()
-        started = time.perf_counter()
+        started, earlier_limit, earlier_refusal = time.perf_counter(), self.limit, self.refusal
         sampling = self.terms.sampling.overridden(override)
         trained = train and self.terms.is_training and sampling.temperature > 0
         if trained and sampling.truncates:
@@ -104,7 +108,10 @@ class Session:
         turn.trained, turn.model_s = trained, now - started
         self.model_s += now - max(started, self._last_reply_at)
         self._last_reply_at, self._env_since = now, None if self._in_flight else now
-        self.reply, self.limit = turn.reply, None
+        self.reply = turn.reply
+        # A chat makes up only for what went wrong before it began.
+        self.limit = None if self.limit is earlier_limit else self.limit
+        self.refusal = None if self.refusal is earlier_refusal else self.refusal
         self.turns.append(turn)
         return len(self.turns) - 1
 

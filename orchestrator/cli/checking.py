@@ -11,6 +11,7 @@ import msgspec
 from orchestrator.processes import describe_exit, python_command
 from orchestrator.runner.inspection import code_problems
 from paceline.config.loading import load_config
+from paceline.config.resolved import to_toml
 from paceline.config.rules import Problem, Purpose
 from paceline.config.schema import Config
 from paceline.envs import BUILT_IN
@@ -59,7 +60,7 @@ def _code_problems(config: Config) -> list[Problem]:
         answer = Path(scratch, "problems.json")
         ended = subprocess.run(
             python_command("orchestrator.runner.inspection", answer),
-            input=msgspec.json.encode(config),
+            input=to_toml(config).encode(),
             stdout=subprocess.DEVNULL,
         )
         if answer.exists():

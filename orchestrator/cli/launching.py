@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
-
 from orchestrator.cli.progress import Messages, progress_view
+from orchestrator.status import ENDED, Status, recorded_status, write_status
 from orchestrator.supervisor import launches
 from orchestrator.supervisor.supervisor import Supervisor, role_locks
-from paceline.config.loading import to_toml
+from paceline.config.resolved import from_toml, to_toml
 from paceline.config.schema import Config
 from paceline.config.tree import ConfigError
 from paceline.role import Fatal
@@ -21,7 +20,7 @@ from paceline.runfolder.registry import Role
 
 def run_all(config: Config) -> None:
     roles: set[Role] = {"orchestrator", "trainer"} if config.train.envs else {"orchestrator"}
-    with claimed(config, roles) as (config_file, locks):
+    with claimed(config, roles) as (config_file, locks), _keeping_training_state(config):
         workers = config.inference.workers if config.samples_for_itself else 0
         wanted = [launches.worker(config, config_file, index) for index in range(workers)]
         if config.train.envs:
@@ -44,6 +43,23 @@ def run_one(config: Config, role: Role, index: int = 0) -> None:
 
 
 @contextmanager
+def _keeping_training_state(config: Config) -> Iterator[None]:
+    """An eval of an unfinished run must not make that run look done."""
+    folder = RunFolder(config.run.dir)
+    before, was_trained = (
+        recorded_status(folder),
+        bool(from_toml(folder.resolved_config.read_bytes()).train.envs),
+    )
+    try:
+        yield
+    finally:
+        if not config.train.envs and before.state != "done" and was_trained:
+            write_status(
+                folder, before if before.state in ENDED else Status(state="stopped", step=before.step)
+            )
+
+
+@contextmanager
 def claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]]:
     """The file from which children read the config, and the roles' locks."""
     folder = RunFolder(config.run.dir)
@@ -54,8 +70,8 @@ def claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]
     with role_locks(folder, roles) as locks:
         if "orchestrator" in roles and (config.train.envs or not folder.resolved_config.exists()):
             write_atomically(folder.resolved_config, to_toml(config).encode())
-        config_file = folder.live / f"config-{uuid.uuid4().hex}.json"
-        write_atomically(config_file, msgspec.json.encode(config), durable=False)
+        config_file = folder.live / f"config-{uuid.uuid4().hex}.toml"
+        write_atomically(config_file, to_toml(config).encode(), durable=False)
         try:
             yield config_file, locks
         finally:

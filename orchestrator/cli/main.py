@@ -13,7 +13,7 @@ from orchestrator.cli.export import export_weights
 from orchestrator.cli.rollouts import print_rollouts
 from orchestrator.cli.serving import serve_model
 from orchestrator.cli.status import print_status
-from paceline.config.loading import to_toml
+from paceline.config.resolved import to_toml
 from paceline.config.tree import ConfigError
 from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder

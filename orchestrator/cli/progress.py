@@ -23,6 +23,8 @@ from paceline.config.schema import Config
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import newest_version
 
+_IDLE_STEPS_TO_WARN = 5
+
 
 class Messages:
     """For a single role, whose own log is the output."""
@@ -43,12 +45,21 @@ class ProgressView:
         self._status = Status()
         for line in self._evals.new_lines():
             self._scores[line.env].append(line)
-        done = max((line.step for line in self._steps.new_lines()), default=0)
+        earlier = self._steps.new_lines()
+        done = max((line.step for line in earlier), default=0)
+        self._has_learnt = any(line.changed_weights for line in earlier)
+        self._idle_steps = 0
         self._task = bar.add_task(
             "starting", total=config.run.steps if config.train.envs else None, completed=done
         )
         verb = "Training" if config.train.envs else "Evaluating"
         self.say(f"{verb} {config.model.name} in {folder.path}" + (f", from step {done}" if done else ""))
+        for env in () if config.train.envs else config.eval.envs:
+            if any(line.version == done for line in self._scores.get(env, ())):
+                self.say(
+                    f"{env} already has a score at step {done}, and is not run again. "
+                    "To evaluate afresh, rename it or set run.dir."
+                )
 
     def refresh(self) -> None:
         lines: list[StepLine | EvalLine] = [*self._steps.new_lines(), *self._evals.new_lines()]
@@ -56,6 +67,7 @@ class ProgressView:
             if isinstance(line, StepLine):
                 self._bar.update(self._task, completed=line.step)
                 self.say(_describe_step(line, self._config.run.steps))
+                self._watch_for_idling(line)
             else:
                 self._scores[line.env].append(line)
                 self.say(_describe_eval(line))
@@ -67,6 +79,15 @@ class ProgressView:
             self.say(f"Metrics at {status.url}/metrics, logs in {self._folder.logs}")
         self._status = status
         self._bar.update(self._task, description=status.state + waiting)
+
+    def _watch_for_idling(self, line: StepLine) -> None:
+        self._has_learnt |= line.changed_weights
+        self._idle_steps = 0 if line.changed_weights else self._idle_steps + 1
+        if self._idle_steps == _IDLE_STEPS_TO_WARN:
+            self.say(
+                f"Warning: the last {self._idle_steps} steps trained nothing. A group teaches only if its "
+                "rewards differ: see `paceline rollouts`, and check that prompts fit in model.max_length."
+            )
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a closed terminal must not cost the run its save
@@ -83,7 +104,9 @@ class ProgressView:
             self.say(f"Done after step {version}." if self._config.train.envs else "Done.")
         for env, lines in self._scores.items():
             ends = lines[:1] + lines[1:][-1:]
-            self.say(f"{env}: " + " -> ".join(f"{line.score:.3f} at step {line.version}" for line in ends))
+            self.say(f"{env}: " + " -> ".join(map(_describe_score, ends)))
+        if version and not self._has_learnt:
+            self.say("No step changed the weights.")
         if version:
             self.say(f"Weights: {self._folder.version(version)}")
             self.say(f"To keep a copy: paceline export {shlex.quote(str(self._folder.path))} OUT_DIR")
@@ -104,9 +127,15 @@ def _describe_step(line: StepLine, steps: int) -> str:
         f"step {line.step:>{len(str(steps))}}/{steps}  "
         f"reward {_number(line.reward)}  loss {_number(line.loss):>6}  "
         f"groups trained {line.groups.get('trained', 0)}/{sum(line.groups.values())}  {line.elapsed_s:.0f} s"
-        + ("  skipped: the gradient was not finite" if line.non_finite else "")
+        + "".join(f"  {reason} {count}" for reason, count in line.groups.items() if reason != "trained")
+        + (f"  truncated episodes {line.truncated}" if line.truncated else "")
         + _describe_faults(line)
     )
+
+
+def _describe_score(line: EvalLine) -> str:
+    failures = f" ({line.errors} of {line.episodes} episodes failed)" if line.errors else ""
+    return f"{line.score:.3f} at step {line.version}{failures}"
 
 
 def _describe_eval(line: EvalLine) -> str:

@@ -1,4 +1,4 @@
-"""The orchestrator's process: `python -m orchestrator.daemon CONFIG_JSON`. On SIGTERM it stops cleanly."""
+"""The orchestrator's process: `python -m orchestrator.daemon CONFIG`. On SIGTERM it stops cleanly."""
 
 import asyncio
 import signal

@@ -114,7 +114,8 @@ class Daemon:
         if plan.steps:
             self._last_progress = time.monotonic()
         await self._publish_status()
-        if not before or (before.version, before.leases) != (plan.version, plan.leases) or plan.done:
+        has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
+        if self._config.train.envs and (has_moved_on or plan.done):  # an eval alone knows nothing of leases
             await self._books.remove_versions(plan.version, {*plan.leases, *self._fleet.versions_in_use})
         self._give_up_if_all_fails(plan)
 

@@ -1,4 +1,4 @@
-"""The process behind `paceline serve`: `python -m orchestrator.gateway CONFIG_JSON`."""
+"""The process behind `paceline serve`: `python -m orchestrator.gateway CONFIG`."""
 
 import asyncio
 import datetime

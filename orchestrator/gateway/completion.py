@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrator.gateway.request import ChatRequest
+from orchestrator.gateway.unreadable import stand_in_call
 from paceline.arrays import count, floats, ints
 from paceline.records import Turn, prompt_ids
 from paceline.reply import Reply
@@ -31,7 +32,7 @@ def completion(
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": request.model or model,
+        "model": (request.model or model).encode(errors="replace").decode(),
         "choices": [choice],
         "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
     }
@@ -63,15 +64,14 @@ def chunks(whole: Json, include_usage: bool) -> Iterator[Json]:
 
 def _message(reply: Reply) -> Json:
     message = reply.message
-    if reply.tool_calls and not reply.content:
+    for _ in range(reply.malformed):
+        message.setdefault("tool_calls", []).append(stand_in_call())
+    if "tool_calls" in message and not reply.content:
         message["content"] = None
-    if reply.malformed:
-        message.setdefault("tool_calls", [])
     return message
 
 
 def _finish_reason(reply: Reply) -> str:
-    """An unreadable call is not "stop", which an agent would take for a final answer."""
     if reply.finish == "length":
         return "length"
     return "tool_calls" if reply.tool_calls or reply.malformed else "stop"

@@ -27,6 +27,10 @@ class EpisodeDesk:
     def knows(self, api_key: str) -> bool:
         return api_key in self._sessions
 
+    def note_refusal(self, api_key: str, error: Exception) -> None:
+        if session := self._sessions.get(api_key):
+            session.refusal = error
+
     async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
         session = self._sessions.get(api_key)
         if session is None or session.clock.ran_out:  # an agent in a thread or a sandbox outlives its `play`

@@ -25,6 +25,9 @@ class OpenDesk:
         given = api_key.encode(errors="replace")
         return not self._api_key or secrets.compare_digest(given, self._api_key.encode())
 
+    def note_refusal(self, api_key: str, error: Exception) -> None:
+        """Nothing is scored here, so only the client needs to know."""
+
     async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
         override = SamplingOverride(
             temperature=request.temperature,

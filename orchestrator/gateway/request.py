@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from orchestrator.gateway.unreadable import without_stand_ins
 from paceline.config.schema import AtLeastZero, Positive, Share
 from paceline.config.tree import suggestion
 
@@ -32,6 +33,7 @@ _ONLY_AT: dict[str, tuple[Any, ...]] = {
     "function_call": (),
 }
 _NEUTRAL_SAMPLING = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0}
+_SAMPLING = {"temperature", "top_p", "top_k", "seed", *_NEUTRAL_SAMPLING}
 
 
 class Refusal(Exception):
@@ -72,7 +74,8 @@ def read_request(
         raise Refusal(f"The body is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise Refusal("The body must be a JSON object.")
-    fields = {name: value for name, value in fields.items() if value is not None and name not in _HARMLESS}
+    ignored = _HARMLESS | (_SAMPLING if sampling_is_fixed else set())
+    fields = {name: value for name, value in fields.items() if value is not None and name not in ignored}
     if session_header and fields.setdefault("session_id", session_header) != session_header:
         raise Refusal("session_id and the X-Session-ID header differ.", param="session_id")
     if not fields.get("tools"):
@@ -83,8 +86,7 @@ def read_request(
         if name == "chat_template_kwargs":
             _check_template_args(value, template_args)
         elif name in _NEUTRAL_SAMPLING:
-            if not sampling_is_fixed:
-                _require(name, value, (_NEUTRAL_SAMPLING[name],))
+            _require(name, value, (_NEUTRAL_SAMPLING[name],))
         elif name in _ONLY_AT:
             _require(name, value, _ONLY_AT[name])
         elif name not in ChatRequest.__struct_fields__:
@@ -93,9 +95,11 @@ def read_request(
                 f"The field {name!r} is not supported{hint}", code="unsupported_parameter", param=name
             )
     try:
-        return msgspec.convert(fields, ChatRequest)
+        request = msgspec.convert(fields, ChatRequest)
     except ValueError as error:
         raise Refusal(str(error).replace("`$.", "`")) from None
+    request.messages = without_stand_ins(request.messages)
+    return request
 
 
 def _require(name: str, value: Any, allowed: tuple[Any, ...]) -> None:

@@ -27,6 +27,8 @@ class Desk(Protocol):
 
     def knows(self, api_key: str) -> bool: ...
 
+    def note_refusal(self, api_key: str, error: Exception) -> None: ...
+
     async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
         """The session that answered, and the turn's index in it."""
 
@@ -56,6 +58,13 @@ class _Routes:
 
     async def chat_completions(self, http: web.Request) -> web.Response:
         key = self._key(http)
+        try:
+            return await self._complete(key, http)
+        except (Refusal, RenderError) as error:
+            self._desk.note_refusal(key, error)
+            raise
+
+    async def _complete(self, key: str, http: web.Request) -> web.Response:
         request = read_request(
             await self._body(http),
             http.headers.get("X-Session-ID"),

@@ -74,6 +74,15 @@ class Ledger:
     def seal(self, step: int) -> None:
         self._db.execute("INSERT INTO steps (step) VALUES (?)", (step,))
 
+    def unseal_after(self, step: int) -> None:
+        """Takes apart the later steps. Their batched groups are open again."""
+        self._db.execute("DELETE FROM steps WHERE step > ?", (step,))
+        self._db.execute(
+            "UPDATE groups SET step = NULL, place = NULL, status = replace(status, 'batched', 'finished') "
+            "WHERE split = 'train' AND step > ?",
+            (step,),
+        )
+
     def record_step(self, line: StepLine) -> None:
         self._db.execute("UPDATE steps SET line = ? WHERE step = ?", (_json(line), line.step))
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from paceline.arrays import count, pack_floats, pack_ints
-from paceline.records import EpisodeRecord, GroupRecord, prompt_ids
+from paceline.records import EpisodeRecord, GroupRecord, decode_record, prompt_ids
 from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.wire import Sample
@@ -12,7 +12,7 @@ from paceline.wire import Sample
 def read_record(folder: RunFolder, group_id: int) -> GroupRecord:
     path = folder.group(group_id)
     try:
-        return msgspec.msgpack.decode(path.read_bytes(), type=GroupRecord)
+        return decode_record(path.read_bytes())
     except (FileNotFoundError, msgspec.DecodeError) as error:
         raise Fatal(f"{path} is missing or damaged: {error}") from None
 

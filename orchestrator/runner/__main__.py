@@ -1,4 +1,4 @@
-"""A runner: `python -m orchestrator.runner CONFIG_JSON SOCKET_FD INDEX`. It ends with its socket."""
+"""A runner: `python -m orchestrator.runner CONFIG SOCKET_FD INDEX`. It ends with its socket."""
 
 import asyncio
 import datetime
@@ -7,7 +7,6 @@ import socket
 import sys
 from contextlib import AbstractContextManager, AsyncExitStack
 
-import msgspec
 import uvloop
 
 from inference.client import http_session
@@ -24,6 +23,7 @@ from orchestrator.runner.envs import LiveEnv, live_envs
 from orchestrator.runner.group import play_group
 from paceline.config.schema import Config, EndpointConfig, EvalEnvConfig
 from paceline.episode import Split
+from paceline.records import encode_record
 from paceline.role import Fatal, run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
@@ -91,7 +91,7 @@ class Runner:
         record = await play_group(job, live, open_session, on_task)
         record.path = "endpoint" if endpoint else "renderer"
         summary = conclude(record, job.split)
-        self._channel.send(messages.Finished(job.group_id, summary, msgspec.msgpack.encode(record)))
+        self._channel.send(messages.Finished(job.group_id, summary, encode_record(record)))
 
     def _path(self, endpoint: EndpointConfig | None, lane: Lane) -> Path:
         if endpoint:

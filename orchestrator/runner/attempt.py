@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # A hook may call sys.exit, or leak the cancellation of a task of its own.
 HOOK_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+_GRACE_S = 5.0
+_TASKS: set[asyncio.Task[None]] = set()
 
 
 class Attempt:
@@ -27,20 +29,50 @@ class Attempt:
         self.episode = Episode(task, split, session)
         self.record = EpisodeRecord(turns=session.turns, started_at=time.time())
         self.is_retryable = False
+        self._stage, self._deadline = "setup", asyncio.timeout(None)
 
     async def run(self) -> None:
         """Never raises for the env's faults: they go in the record."""
+        stages = _keep(asyncio.create_task(self._run_stages()))  # one task, as libraries' cancel scopes need
+        try:
+            while not (await asyncio.wait([stages], timeout=_GRACE_S))[0]:
+                if self._is_overdue():
+                    return self._abandon()
+            stages.result()
+        finally:
+            stages.cancel()
+
+    def _is_overdue(self) -> bool:
+        now, due = asyncio.get_running_loop().time(), self._deadline.when()
+        return due is not None and now > due + _GRACE_S
+
+    def _abandon(self) -> None:
+        """For a hook that swallows its cancellation, as a bare `except` does."""
+        self._session.close()
+        if self._stage == "clean-up":
+            self.record.metrics["cleanup_failed"] = 1.0
+        else:
+            error = TimeoutError(f"{self._stage} went on after its deadline had cancelled it")
+            self.record.fail(describe(error, f"task {self.episode.task.id}"))
+            _keep(asyncio.create_task(self._clean_up()))
+
+    async def _run_stage(self, seconds: float, stage: str, hook: Callable[..., Any], *args: Any) -> Any:
+        self._stage, self._deadline = stage, asyncio.timeout(seconds)  # never entered: it only holds the time
+        return await within(seconds, stage, hook, *args)
+
+    async def _run_stages(self) -> None:
         env, limits, timing = self._live.env, self._live.config, self.record.timing
         with self._timed("total_s"):
             try:
                 with self._timed("setup_s"):
-                    await within(limits.setup_timeout_s, "setup", env.setup, self.episode)
+                    await self._run_stage(limits.setup_timeout_s, "setup", env.setup, self.episode)
                 await self._play()
                 with self._timed("scoring_s"):
-                    score = await within(limits.score_timeout_s, "score", env.score, self.episode)
+                    score = await self._run_stage(limits.score_timeout_s, "score", env.score, self.episode)
                 if self._session.failure:
                     raise self._session.failure
-                self.set_score(score)
+                if self.record.error is None:
+                    self.set_score(score)
             except HOOK_ERRORS as error:
                 self.is_retryable = isinstance(error, RetryableError)
                 self.record.fail(describe(error, f"task {self.episode.task.id}"))
@@ -65,7 +97,8 @@ class Attempt:
     async def _play(self) -> None:
         session = self._session
         try:
-            async with session.clock.limit(self._live.config.timeout_s):
+            async with session.clock.limit(self._live.config.timeout_s) as self._deadline:
+                self._stage = "play"
                 await call_hook(self._live.env.play, self.episode)
         except Exception:
             if not (session.limit or session.failure):
@@ -79,6 +112,8 @@ class Attempt:
             self.episode.stop = "timeout"
         elif session.limit:
             self.episode.stop = session.limit.stop
+        elif session.refusal:
+            raise session.refusal
         elif session.reply.finish == "length":
             self.episode.stop = "length"
         self.record.stop = self.episode.stop
@@ -86,8 +121,8 @@ class Attempt:
     async def _clean_up(self) -> None:
         """The episode is already scored, so a fault here is counted but costs it nothing."""
         try:
-            await within(self._live.config.cleanup_timeout_s, "clean-up", self.episode.stack.aclose)
-        except Exception as error:
+            await self._run_stage(self._live.config.cleanup_timeout_s, "clean-up", self.episode.stack.aclose)
+        except HOOK_ERRORS as error:
             describe(error, f"the clean-up of task {self.episode.task.id}")
             self.record.metrics["cleanup_failed"] = 1.0
 
@@ -98,6 +133,13 @@ class Attempt:
             yield
         finally:
             setattr(self.record.timing, name, time.perf_counter() - started)
+
+
+def _keep(task: asyncio.Task[None]) -> asyncio.Task[None]:
+    """The loop holds tasks only weakly."""
+    _TASKS.add(task)
+    task.add_done_callback(_TASKS.discard)
+    return task
 
 
 async def within(seconds: float, stage: str, hook: Callable[..., Any], *args: Any) -> Any:

@@ -1,7 +1,6 @@
 """Builds the config's envs. Those with the same class and arguments share one instance."""
 
 import asyncio
-import inspect
 import logging
 import traceback
 from collections.abc import AsyncIterator, Sequence
@@ -17,6 +16,7 @@ from paceline.envs import BUILT_IN
 from paceline.episode import Split, Task
 from paceline.hooks import call_hook
 from paceline.role import Fatal
+from paceline.tool_schema import signature_of
 
 log = logging.getLogger(__name__)
 
@@ -65,13 +65,14 @@ async def _start(settings: EnvConfig, stack: AsyncExitStack) -> tuple[Env, Abstr
     env = env_class(settings.env)(**settings.args)
     await call_hook(env.start)
     stack.push_async_callback(_close, env)
+    if type(env).play is Env.play:  # so that a bad tool stops the start, and not every episode
+        for tool in env.tools:
+            signature_of(tool)
     return env, asyncio.Semaphore(env.max_concurrency) if env.max_concurrency else nullcontext()
 
 
 async def _tasks(env: Env, split: Split) -> Sequence[Task]:
-    tasks = env.tasks(split)
-    if inspect.isawaitable(tasks):
-        tasks = await tasks
+    tasks = await call_hook(env.tasks, split)
     if not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):
         raise Fatal(f"tasks({split!r}) must give a list, or anything with __len__ and __getitem__")
     if not len(tasks):

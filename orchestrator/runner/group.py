@@ -27,7 +27,7 @@ async def play_group(
     try:
         task = live.tasks[job.task_index]
         on_task(str(task.id))
-        metadata = _as_json(task.info)
+        metadata = _as_json(task.info or {})
     except HOOK_ERRORS as error:
         text = describe(error, f"reading task {job.task_index} of {job.env}")
         return GroupRecord(episodes=[EpisodeRecord(error=text, stop="error") for _ in range(job.size)])

@@ -1,6 +1,6 @@
 """Checks that the code which a config names exists and takes its arguments, without building any env.
 
-As a process: `python -m orchestrator.runner.inspection ANSWER_FILE < CONFIG_JSON`.
+As a process: `python -m orchestrator.runner.inspection ANSWER_FILE < CONFIG`.
 """
 
 import inspect
@@ -15,6 +15,7 @@ import msgspec
 
 from orchestrator.runner.envs import env_class
 from orchestrator.user_code import NotFound
+from paceline.config.resolved import from_toml
 from paceline.config.rules import Problem
 from paceline.config.schema import Config
 from paceline.config.tree import Key, suggestion
@@ -63,6 +64,6 @@ def _explain(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
-    problems = code_problems(msgspec.json.decode(sys.stdin.buffer.read(), type=Config))
+    problems = code_problems(from_toml(sys.stdin.buffer.read()))
     Path(sys.argv[1]).write_bytes(msgspec.json.encode(problems))
     os._exit(0)  # a thread that an import started must not hold it up

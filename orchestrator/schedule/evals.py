@@ -13,21 +13,19 @@ class Evals:
     def __init__(self, config: Config, ledger: Ledger, sizes: Mapping[str, int]) -> None:
         self._config, self._ledger, self._sizes = config, ledger, sizes
         self.backlog = Backlog(config.eval.concurrency)
-        self.leases = ledger.leases()
+        # `paceline eval` needs no lease on record, and must leave those that training owes as they are.
+        self._is_training = bool(config.train.envs)
+        self.leases = ledger.leases() if self._is_training else [ledger.trained_steps()]
         self._draws: Counter[str] = Counter()
         self._open: Counter[str] = Counter()
         self._unreported: list[str] = []
+        self._parked: list[Group] = []
         self._begin_lease()
 
     def take_back(self, groups: list[Group]) -> Iterator[Group]:
-        """The open groups that go on after a restart: all whose env is still in the config."""
-        for group in groups:
-            if group.env in self._unreported:
-                self._open[group.env] += 1
-                yield group
-            else:
-                group.drop("config_changed")
-                self._ledger.save(group)
+        """The open groups that go on after a restart. The others wait for their lease and env."""
+        self._parked += groups
+        return self._unpark()
 
     def is_owed(self, version: int) -> bool:
         every = self._config.eval.every
@@ -35,7 +33,8 @@ class Evals:
 
     def take_lease(self, version: int) -> None:
         if version not in self.leases:
-            self._ledger.add_lease(version)
+            if self._is_training:
+                self._ledger.add_lease(version)
             self.leases.append(version)
             if len(self.leases) == 1:
                 self._begin_lease()
@@ -61,14 +60,25 @@ class Evals:
                     yield env, self.leases[0]
             if self._unreported:
                 return
-            self._ledger.end_lease(self.leases.pop(0))
+            version = self.leases.pop(0)
+            if self._is_training:
+                self._ledger.end_lease(version)
             self._begin_lease()
+
+    def _unpark(self) -> Iterator[Group]:
+        for group in list(self._parked):
+            if group.env in self._unreported and group.version == self.leases[0]:
+                self._parked.remove(group)
+                self._open[group.env] += 1
+                yield group
 
     def _begin_lease(self) -> None:
         if self.leases:
             reported = self._ledger.evaluated_envs(self.leases[0])
             self._unreported = [env for env in self._sizes if env not in reported]
             self._draws = self._ledger.draws("eval", self.leases[0])
+            for group in self._unpark():
+                self.backlog.wait(group)
 
     def _admit(self) -> Group | None:
         env = next((env for env in self._unreported if self._draws[env] < self._sizes[env]), None)

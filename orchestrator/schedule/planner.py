@@ -151,7 +151,8 @@ class Planner:
         return line
 
     def _drop_leftovers(self) -> None:
-        """There are some only if `run.steps` was lowered."""
-        for group in self._ledger.open_groups("train"):
+        """There are some only if `run.steps` was lowered, or an eval was left unfinished."""
+        self._ledger.unseal_after(self.version)
+        for group in self._ledger.open_groups("train") + self._ledger.open_groups("eval"):
             group.drop("run_ended")
             self._ledger.save(group)

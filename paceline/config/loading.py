@@ -1,12 +1,9 @@
-"""From files and `--set` to a checked config, and back to TOML."""
+"""From files and `--set` to a checked config."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import tomli_w
 from msgspec.structs import replace
 
 from paceline.config import rules
@@ -44,13 +41,3 @@ def load_config(
     if found := [*rules.problems(config, purpose), *further_problems(config)]:
         raise ConfigError("\n".join(root.problem(key, text) for key, text in found))
     return config
-
-
-def to_toml(config: Config) -> str:
-    return tomli_w.dumps(_without_unset(msgspec.to_builtins(config)))
-
-
-def _without_unset(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_unset(item) for name, item in value.items() if item is not None}
-    return value

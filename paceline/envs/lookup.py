@@ -3,20 +3,7 @@
 import random
 
 from paceline import Env, Episode, Task
-
-# No value is in both splits, so a good eval score cannot come from memorised answers.
-_VALUES = {
-    "train": {
-        "name": "Ben Anna Tom Maria Omar Lucy Ivan Sara Paul Nina Leo Emma Raj Kate Hugo Mia",
-        "job": "chef nurse pilot farmer lawyer baker judge driver singer doctor painter guard",
-        "city": "Oslo Paris Cairo Lima Tokyo Rome Delhi Boston Madrid Sydney Dublin Berlin",
-    },
-    "eval": {
-        "name": "Adam Julia Victor Helen Sam Clara Peter Alice Noah Grace",
-        "job": "teacher sailor dentist writer actor miner tailor banker",
-        "city": "Vienna London Athens Seoul Toronto Lisbon Moscow Chicago",
-    },
-}
+from paceline.envs.people import random_person
 
 
 class Lookup(Env):
@@ -33,7 +20,7 @@ class Lookup(Env):
 def _task(split: str, index: int) -> Task:
     task_id = f"{split}-{index}"
     rng = random.Random(task_id)
-    fields = [(field, rng.choice(values.split())) for field, values in _VALUES[split].items()]
+    fields = list(random_person(split, rng).items())
     rng.shuffle(fields)
     asked, answer = rng.choice(fields)
     record = ", ".join(f"{field}: {value}" for field, value in fields)

@@ -30,7 +30,8 @@ def inline_calls(messages: list[ChatMessage], dialect: Dialect) -> list[ChatMess
     for message in messages:
         is_result = message.role == "tool"
         if is_result:
-            message = ChatMessage("user", f"<tool_response>\n{message.content}\n</tool_response>")
+            # Not in <tool_response> tags: small models then write those in place of <tool_call>.
+            message = ChatMessage("user", f"Tool result: {message.content}")
         elif message.calls:
             if not dialect.write_call:
                 raise RenderError(
@@ -51,6 +52,23 @@ def fold_system(messages: list[ChatMessage]) -> list[ChatMessage]:
         return messages
     system, user, *rest = messages
     return [replace(user, content=_join("\n\n", system.content, user.content)), *rest]
+
+
+def late_system_as_user(messages: list[ChatMessage]) -> list[ChatMessage]:
+    leading = next(
+        (index for index, message in enumerate(messages) if message.role != "system"), len(messages)
+    )
+    later = [replace(each, role="user") if each.role == "system" else each for each in messages[leading:]]
+    return messages[:leading] + later
+
+
+def join_neighbours(messages: list[ChatMessage], role: str) -> list[ChatMessage]:
+    joined: list[ChatMessage] = []
+    for message in messages:
+        if joined and joined[-1].role == message.role == role:
+            message = replace(message, content=_join("\n\n", joined.pop().content, message.content))
+        joined.append(message)
+    return joined
 
 
 def _join(separator: str, *texts: str) -> str:

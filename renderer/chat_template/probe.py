@@ -28,6 +28,7 @@ SYSTEM = ChatMessage("system", "Probe instructions.")
 QUESTION = ChatMessage("user", "Probe question?")
 ANSWER = ChatMessage("assistant", "Probe answer.")
 FOLLOW_UP = ChatMessage("user", "Probe follow-up?")
+_REMINDER = ChatMessage("system", "Probe reminder.")
 _THOUGHT = "Probe thought."
 
 
@@ -56,7 +57,13 @@ def fit_writer(template: JinjaTemplate, vocabulary: Vocabulary, named: Dialect |
     writer = replace(writer, wants_a_tool_list=not try_writing(writer, [QUESTION]))
     if QUESTION.content not in writer.write([QUESTION], []):
         raise RenderError("the chat template does not print a user's message")
-    writer = replace(writer, takes_system=SYSTEM.content in try_writing(writer, [SYSTEM, QUESTION]))
+    writer = replace(writer, takes_system=_prints_all(writer, SYSTEM, QUESTION))
+    writer = replace(
+        writer,
+        takes_second_system=writer.takes_system and _prints_all(writer, SYSTEM, _REMINDER, QUESTION),
+        takes_late_system=_prints_all(writer, SYSTEM, QUESTION, ANSWER, _REMINDER, FOLLOW_UP),
+        takes_second_user=_prints_all(writer, QUESTION, FOLLOW_UP),
+    )
     writer = _fit_calls(writer, [named] if named else known_dialects(), trust=named is not None)
 
     listing = try_writing(writer, [QUESTION], TOOLS)
@@ -76,6 +83,11 @@ def drops_reasoning(writer: Writer, before_role: str) -> bool:
     """Whether the template leaves out a turn's reasoning once a message of this role follows it."""
     turn, following = tool_round("probe0001") if before_role == "tool" else (ANSWER, FOLLOW_UP)
     return _THOUGHT not in try_writing(writer, [QUESTION, _with_thought(turn), following])
+
+
+def _prints_all(writer: Writer, *messages: ChatMessage) -> bool:
+    text = try_writing(writer, messages)
+    return all(message.content in text for message in messages)
 
 
 def _fit_calls(writer: Writer, candidates: list[Dialect], trust: bool) -> Writer:

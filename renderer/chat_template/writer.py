@@ -29,6 +29,9 @@ class Writer:
     vocabulary: Vocabulary
     dialect: Dialect
     takes_system: bool = True
+    takes_second_system: bool = True
+    takes_late_system: bool = True
+    takes_second_user: bool = True
     lists_tools: bool = True
     prints_calls: bool = True
     calls_are_readable: bool = True
@@ -48,6 +51,12 @@ class Writer:
                 "the chat template writes calls in no known dialect: name one, or use register_dialect"
             )
         shielded = [self._shield(message) for message in messages]
+        if not self.takes_second_system:
+            shielded = fallback.join_neighbours(shielded, "system")
+        if not self.takes_late_system:
+            shielded = fallback.late_system_as_user(shielded)
+        if not self.takes_second_user:
+            shielded = fallback.join_neighbours(shielded, "user")
         if tools and not self.lists_tools:
             shielded, tools = fallback.describe_tools(shielded, tools, self.dialect), []
         if not self.prints_calls:

@@ -30,7 +30,7 @@ class Dialect:
 
     name: str
     opener: str
-    closer: str
+    closer: str = ""
     """Both are regular expressions. `read_call` starts at the opener and reads through the closer."""
     reasoning_tags = ("<think>", "</think>")
     stops: tuple[str, ...] = ()
@@ -48,6 +48,9 @@ class Dialect:
             parsed.reasoning_is_open = cursor.at_end
             cursor.accept(end)
         self.read_answer(cursor, parsed)
+        ends_as_a_call = self.closer and re.search(rf"(?:{self.closer})\Z", text.rstrip()[-100:])
+        if ends_as_a_call and not (parsed.calls or parsed.malformed):  # the opener was left out
+            parsed.content, parsed.malformed = [], 1
         return parsed
 
     def read_answer(self, cursor: Cursor, parsed: Parsed) -> None:
@@ -69,7 +72,10 @@ class Dialect:
     def skip_call(self, cursor: Cursor) -> None:
         # With no closer ahead, the call was cut off, and any opener that follows is inside it.
         cursor.text_before(f"{self.closer}|{self.opener}" if cursor.find(self.closer) else r"\Z")
-        cursor.accept(self.closer)
+        # A second closer before any opener shows that the first was inside the call.
+        while cursor.accept(self.closer) and (following := cursor.find(f"({self.closer})|{self.opener}")):
+            if following[1]:
+                cursor.position = following.start()
 
 
 class SectionDialect(Dialect):

@@ -11,7 +11,7 @@ from renderer.dialects.json_calls import make_call
 _BODY_START = r"<\|message\|>"
 _SEGMENT_END = r"<\|(?:end|call|return|start)\|>"
 _BETWEEN_SEGMENTS = r"(?:<\|(?:end|call|return)\|>)?(?:\s*+<\|start\|>(?:assistant)?)?"
-_RECIPIENT = re.compile(r"(?:^|[\s>])to=(?:functions\.)?([^\s<]*+)")
+_RECIPIENT = re.compile(r"(?:(?:^|[\s>])to=|to=(?=functions\.))(?:functions\.)?([^\s<]*+)")
 
 
 class Harmony(Dialect):

@@ -98,7 +98,10 @@ class Mistral(Dialect):
                 self._read_list(cursor, parsed)
             else:
                 head = cursor.expect(rf"{_NAME}(?:\[CALL_ID\]{_NAME})?\[ARGS\]")
-                parsed.calls.append(make_call(head[1], cursor.json(), head[2]))
+                call = make_call(head[1], cursor.json(), head[2])
+                if cursor.sees(r'\s*+,\s*+"'):  # more arguments, after a brace too many
+                    raise Unreadable
+                parsed.calls.append(call)
         except Unreadable:
             parsed.malformed += 1
             cursor.text_before(self.opener)
@@ -149,4 +152,7 @@ class Llama3Json(Dialect):
             value = lookahead.json()
         except Unreadable:
             return cursor.sees(self._CALL_HEAD)
-        return isinstance(value, dict) and "name" in value and ("parameters" in value or "arguments" in value)
+        if not isinstance(value, dict):
+            return False
+        is_wrapped = value.get("type") == "function" and "function" in value
+        return is_wrapped or ("name" in value and ("parameters" in value or "arguments" in value))

@@ -1,10 +1,12 @@
 import codecs
+import datetime
 
 import pytest
 import tomli
 
 from orchestrator.cli.checking import checked_config
-from paceline.config.loading import load_config, to_toml
+from paceline.config.loading import load_config
+from paceline.config.resolved import from_toml, to_toml
 from paceline.config.tree import ConfigError
 from tests.support.runs import paceline
 
@@ -189,3 +191,12 @@ def test_a_bad_config_is_exit_2_and_leaves_nothing_behind(write, tmp_path, comma
 @pytest.mark.parametrize("command", [["status"], ["rollouts", "--json"]])
 def test_a_folder_that_is_no_run_is_exit_2(tmp_path, command):
     assert "is not a run folder" in paceline(*command, tmp_path, code=2).stderr
+
+
+def test_children_get_infinity_and_dates_as_they_were_written(tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text(
+        'model.name = "org/m"\ntrain.envs.a = {env = "lookup", args = {cap = inf, day = 2020-01-02}}'
+    )
+    config = from_toml(to_toml(load_config([str(path)])).encode())
+    assert config.train.envs["a"].args == {"cap": float("inf"), "day": datetime.date(2020, 1, 2)}

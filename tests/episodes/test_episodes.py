@@ -63,7 +63,7 @@ def test_a_typed_function_gives_its_schema():
             "type": "object",
             "properties": {
                 "a": {"type": "integer", "description": "The first."},
-                "b": {"type": "integer", "default": 1},
+                "b": {"type": "integer"},
             },
             "required": ["a"],
         },
@@ -247,3 +247,35 @@ async def test_the_parts_of_an_episodes_time_add_up():
     assert timing.total_s == pytest.approx(
         timing.setup_s + timing.generation_s + timing.scoring_s + timing.overhead_s
     )
+
+
+async def test_a_clean_up_that_leaks_a_cancellation_costs_only_a_count():
+    async def setup(self, episode):
+        helper = asyncio.create_task(asyncio.sleep(60))
+
+        async def stop():
+            helper.cancel()
+            await helper
+
+        episode.stack.push_async_callback(stop)
+
+    async with stage(in_turn("hi")) as on:
+        (episode,) = (await on.play(env_with(setup=setup))).episodes
+    assert (episode.reward, episode.metrics) == (1.0, {"cleanup_failed": 1.0})
+
+
+async def test_a_play_that_swallows_its_cancellation_is_abandoned_and_cleaned_up(monkeypatch):
+    monkeypatch.setattr("orchestrator.runner.attempt._GRACE_S", 0.05)
+    closed = []
+
+    async def play(self, episode):
+        episode.stack.callback(closed.append, True)
+        while not closed:
+            with contextlib.suppress(BaseException):
+                await asyncio.sleep(0.2)
+
+    async with stage(in_turn("hi")) as on:
+        (episode,) = (await on.play(env_with(play=play), timeout_s=0.05)).episodes
+        await asyncio.sleep(0.4)
+    assert (episode.reward, closed) == (None, [True])
+    assert "play went on after its deadline" in episode.error

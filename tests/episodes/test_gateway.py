@@ -9,7 +9,8 @@ import pytest
 
 from orchestrator.ledger.payloads import samples_of
 from paceline.arrays import count, ints
-from paceline.records import prompt_ids
+from paceline.records import decode_record, encode_record, prompt_ids
+from paceline.reply import MALFORMED_NOTICE
 from tests.support.stage import QUESTION, env_with, in_turn, said, stage
 from tests.support.workers import eventually
 
@@ -35,7 +36,11 @@ def respond(messages, message):
     for call in message.tool_calls or ():
         arguments = json.dumps(json.loads(call.function.arguments), sort_keys=True, indent=1)
         calls.append(
-            {"id": call.id, "type": "function", "function": {"name": "step", "arguments": arguments}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.function.name, "arguments": arguments},
+            }
         )
     messages.append({"role": "assistant", "content": message.content, "tool_calls": calls})
     messages += [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls]
@@ -213,22 +218,57 @@ async def test_an_overflow_that_ends_the_agent_is_scored_as_context():
     assert (episode.stop, episode.reward) == ("context", 1.0)
 
 
-async def test_an_unreadable_call_is_not_passed_off_as_a_final_answer():
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_an_unreadable_call_is_not_passed_off_as_a_final_answer(streamed):
     async with stage(in_turn('<tool_call>\n{"name": "step", "arguments": {\n</tool_call>', "sorry")) as on:
-        with on.session() as session:
-            async with client_for(session) as client:
-                (choice,) = (
-                    await client.chat.completions.create(model="m", messages=QUESTION, tools=TOOLS)
-                ).choices
-                await client.chat.completions.create(
-                    model="m", messages=[*QUESTION, choice.message], tools=TOOLS
-                )
-    assert (choice.finish_reason, choice.message.tool_calls, choice.malformed_tool_calls) == (
-        "tool_calls",
-        [],
-        1,
-    )
-    assert session.turns[1].parent == 0
+        (episode,) = (await on.play(env_with(play=blocking_agent(streamed)))).episodes
+        first, second = episode.turns
+        assert (first.reply.malformed, second.parent, second.reply.content) == (1, 0, "sorry")
+        told = on.renderer.decode(ints(second.new_prompt_ids).tolist())
+        assert MALFORMED_NOTICE in told and "unreadable" not in told and "ok" not in told
+
+
+@pytest.mark.parametrize("tries_again", [False, True])
+async def test_a_swallowed_refusal_is_a_failure_and_not_a_reward(tries_again):
+    async def play(self, episode):
+        async with client_for(episode) as client:
+            with pytest.raises(openai.BadRequestError):
+                await client.chat.completions.create(model="m", messages=QUESTION, stop=["x"])
+            if tries_again:
+                await client.chat.completions.create(model="m", messages=QUESTION, top_p=0)
+
+    async with stage(in_turn("hi")) as on:
+        (episode,) = (await on.play(env_with(play=play))).episodes
+    assert episode.reward == (1.0 if tries_again else None)
+    assert tries_again or "stop" in episode.error
+
+
+async def test_an_overflow_beside_a_slower_chat_is_still_scored():
+    async def slow(prompt):
+        await asyncio.sleep(0.3)
+        return said("hi")
+
+    async def play(self, episode):
+        async with client_for(episode) as client:
+            histories = (QUESTION, [{"role": "user", "content": "z" * 900}])
+            chats = (client.chat.completions.create(model="m", messages=each) for each in histories)
+            raise (await asyncio.gather(*chats, return_exceptions=True))[1]
+
+    async with stage(slow, 600) as on:
+        (episode,) = (await on.play(env_with(play=play))).episodes
+    assert (episode.reward, episode.stop) == (1.0, "context")
+
+
+async def test_huge_integers_and_lone_surrogates_can_be_stored():
+    huge = -123456789012345678901234567890
+    async with stage(
+        in_turn(f'<tool_call>{{"name": "step", "arguments": {{"n": {huge}}}}}</tool_call>')
+    ) as on:
+        record = await on.play(env_with())
+    record.episodes[0].turns[0].session_id = "\ud800"
+    (turn,) = decode_record(encode_record(record)).episodes[0].turns
+    assert (turn.reply.tool_calls[0].arguments, turn.session_id) == ({"n": huge}, "\\ud800")
+    assert turn.token_ids == record.episodes[0].turns[0].token_ids
 
 
 async def test_a_client_that_hangs_up_frees_the_worker():

@@ -40,6 +40,13 @@ def saved(text):
 
 
 CASES = [
+    case(HERMES, f"{JSON_CALL}</tool_call>", malformed=1),
+    case(
+        HERMES, '<tool_call>{"name": save, "text": "a</tool_call>b"}</tool_call>c', content="c", malformed=1
+    ),
+    case(HARMONY, '<|channel|>commentaryto=functions.tide<|message|>{"days": 2}', TIDE),
+    case(LLAMA, '{"type": "function", "function": "tide", "parameters": {}}', malformed=1),
+    case(MISTRAL, '[TOOL_CALLS]tide[ARGS]{"port": "X"}, "days": 2}', malformed=1),
     case(HERMES, f"Before {HERMES_CALL} after", TIDE, content="Before  after"),
     case(
         HERMES,

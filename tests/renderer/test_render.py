@@ -162,7 +162,7 @@ def test_the_fallback_is_hermes_calls_with_results_in_one_user_turn():
         "<|im_start|>user\nTides?<|im_end|>\n<|im_start|>assistant\n"
         '<tool_call>\n{"name": "tide", "arguments": {"port": "A"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "tide", "arguments": {"port": "B"}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\n<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>\n"
+        "<|im_start|>user\nTool result: 1\nTool result: 2\n"
         "Well?<|im_end|>\n<|im_start|>assistant\n"
     )
 

@@ -4,6 +4,7 @@ import os
 import signal
 
 import psutil
+import tomli_w
 
 from paceline.runfolder.versions import newest_checkpoint
 from tests.support.runs import ENVS, Run, assert_accounted_for, is_alive, paceline, wait_until
@@ -88,3 +89,24 @@ def test_a_run_whose_every_episode_fails_does_not_pass_for_done(tmp_path, tiny_m
     with Run(tmp_path, tiny_model, f"train.envs.low.env={ENVS}:Broken") as run:
         assert run.finish(code=1).endswith("RuntimeError: the grader is down\n")
         assert [(line["reward"], line["groups"]) for line in run.steps()] == [(None, {"errors": 2})] * 3
+
+
+def test_an_eval_or_fewer_steps_on_a_stopped_run_lose_nothing(tmp_path, tiny_model):
+    with Run(tmp_path, tiny_model, "run.steps=99", "train.max_staleness=6", "inference.workers=2") as run:
+        process = run.start("--set=eval.envs.held_out.args.think_s=600")
+        run.reach_step(5)
+        process.terminate()
+        assert process.wait() == 0
+        step = run.status()["step"]
+
+        other = {"run": {"dir": "run"}, "model": {"name": str(tiny_model)}}
+        other["eval"] = {"envs": {"other": {"env": f"{ENVS}:LowLetters", "sampling": {"max_tokens": 2}}}}
+        (tmp_path / "other.toml").write_text(tomli_w.dumps(other))
+        paceline("eval", tmp_path / "other.toml")
+        assert [(line["env"], line["version"]) for line in run.evals()] == [("other", step)]
+        assert run.status()["state"] == "stopped"
+
+        run.finish(f"--set=run.steps={step}")
+        owed = [line["version"] for line in run.evals() if line["env"] == "held_out" and not line["errors"]]
+        assert owed == [*range(0, step, 2), step]
+        assert all(group["status"] in ("trained", "evaluated") or group["reason"] for group in run.groups())

@@ -1,0 +1,26 @@
+"""A resolved config as TOML. It reaches child processes this way, since JSON has no dates or infinity."""
+
+import datetime
+from typing import Any
+
+import msgspec
+import tomli
+import tomli_w
+
+from paceline.config.schema import Config
+
+_TOML_TYPES = (datetime.datetime, datetime.date, datetime.time)
+
+
+def from_toml(data: bytes) -> Config:
+    return msgspec.convert(tomli.loads(data.decode()), Config)
+
+
+def to_toml(config: Config) -> str:
+    return tomli_w.dumps(_without_unset(msgspec.to_builtins(config, builtin_types=_TOML_TYPES)))
+
+
+def _without_unset(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_unset(item) for name, item in value.items() if item is not None}
+    return value
