@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,11 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from plain_score import greedy_score
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline.config.loading import load_config
 from paceline.envs.lookup import Lookup
 from paceline.hub import model_folder
 
+PACELINE = [sys.executable, "-m", "orchestrator.cli"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -48,7 +52,7 @@ def timed(command, log):
 
 def run_paceline(seed, scratch):
     run_dir = scratch / "run"
-    command = [sys.executable, "-m", "orchestrator.cli", "run", "quickstart"]
+    command = [*PACELINE, "run", "quickstart"]
     figures = timed(
         [*command, f"--set=run.dir={run_dir}", f"--set=run.seed={seed}"], scratch / "paceline.log"
     )
@@ -56,8 +60,24 @@ def run_paceline(seed, scratch):
     return Measured(*figures, [json.loads(line)["score"] for line in evals])
 
 
+def score_export(scratch):
+    folder = scratch / "export"
+    subprocess.run([*PACELINE, "export", scratch / "run", folder], check=True, stdout=subprocess.DEVNULL)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(folder),
+        AutoTokenizer.from_pretrained(folder, padding_side="left"),
+    )
+    return greedy_score(
+        model, tokenizer, plain_tasks("eval"), load_config(["quickstart"]).train.sampling.max_tokens
+    )
+
+
+def plain_tasks(split):
+    return [{"prompt": task.prompt, "answer": task.answer} for task in Lookup().tasks(split)]
+
+
 def run_trl(python, seed, scratch):
-    config, env = load_config(["quickstart"]), Lookup()
+    config = load_config(["quickstart"])
     job = {
         "model": str(model_folder(config.model.name)),
         "seed": seed,
@@ -68,9 +88,9 @@ def run_trl(python, seed, scratch):
         "max_tokens": config.train.sampling.max_tokens,
         "lr": config.trainer.lr,
         "eval_every": config.eval.every,
+        "train": plain_tasks("train"),
+        "eval": plain_tasks("eval"),
     }
-    for split in ("train", "eval"):
-        job[split] = [{"prompt": task.prompt, "answer": task.answer} for task in env.tasks(split)]
     (scratch / "job.json").write_text(json.dumps(job))
     figures = timed(
         [python, Path(__file__).with_name("trl_grpo.py"), scratch / "job.json"], scratch / "trl.log"
@@ -95,7 +115,8 @@ def main():
     for seed in args.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             ours.append(run_paceline(seed, Path(scratch)))
-        report(f"paceline, seed {seed}", ours[-1])
+            report(f"paceline, seed {seed}", ours[-1])
+            print(f"  its export in plain transformers: {score_export(Path(scratch)):.3f}", flush=True)
     if args.trl_python:
         seed = args.seeds[0] if args.seeds else 0
         with tempfile.TemporaryDirectory() as scratch:

@@ -2,7 +2,7 @@
 
 All three play the same episode in one process, and must arrive at the same ids. A turn is reading the sampled
 reply and building the next prompt; `apply_chat_template` is charged for the prompt alone.
-docs/renderer.md has the set-up.
+docs/benchmarks.md has the set-up.
 """
 
 import argparse

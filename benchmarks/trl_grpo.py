@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from plain_score import greedy_score
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -21,16 +22,7 @@ scores = []
 
 def evaluate():
     """One greedy batch over the held-out tasks, which is cheaper than TRL's own evaluation."""
-    prompts = tokenizer.apply_chat_template(
-        [task["prompt"] for task in job["eval"]],
-        add_generation_prompt=True,
-        padding=True,
-        return_tensors="pt",
-    )
-    output = model.generate(**prompts, max_new_tokens=job["max_tokens"], do_sample=False, use_cache=True)
-    replies = tokenizer.batch_decode(output[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
-    hits = [reply.strip() == task["answer"] for reply, task in zip(replies, job["eval"], strict=True)]
-    scores.append(sum(hits) / len(hits))
+    scores.append(greedy_score(model, tokenizer, job["eval"], job["max_tokens"]))
 
 
 class EvaluateEvery(TrainerCallback):
