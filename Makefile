@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install test lint
+.PHONY: quickstart install install-vllm test test-vllm lint
 
 quickstart: install
 	$(BIN)/paceline run configs/quickstart.toml
@@ -11,6 +12,11 @@ install: $(VENV)/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+install-vllm: $(VLLM_VENV)/installed
+
+test-vllm: install install-vllm
+	PATH="$(CURDIR)/tests/vllm/bin:$$PATH" VLLM_VENV="$(abspath $(VLLM_VENV))" $(BIN)/pytest -m vllm --timeout 900
 
 lint: install
 	$(BIN)/ruff check .
@@ -22,4 +28,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Paceline needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(VLLM_VENV)/installed: tests/vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --requirement $<
 	touch $@

@@ -1,12 +1,28 @@
 """The one client for every worker, vLLM or embedded."""
 
+import contextlib
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import aiohttp
 import msgspec
 
-from inference.protocol import GENERATE, GenerateReply, GenerateRequest, ModelCard, PauseMode, SamplingParams
+from inference.protocol import (
+    GENERATE,
+    GenerateReply,
+    GenerateRequest,
+    Holdings,
+    Invitation,
+    ModelCard,
+    OpenChannel,
+    PauseMode,
+    RankFacts,
+    SamplingParams,
+    SendVersion,
+)
+
+T = TypeVar("T")
 
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _LOAD_TIMEOUT = aiohttp.ClientTimeout(total=1800, sock_connect=30)
@@ -20,20 +36,85 @@ class WorkerUnavailable(Exception):
 class RequestRefused(Exception):
     """The worker rejects the request itself, so repeating it cannot help."""
 
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class WorkerFailed(WorkerUnavailable):
+    """It is there, but the call raised."""
+
+
+class _Models(msgspec.Struct):
+    data: list[ModelCard]
+
+
+class _Results(msgspec.Struct, Generic[T]):
+    results: list[T]
+
+
+class _Staging(msgspec.Struct):
+    is_ready: bool
+
 
 def http_session() -> aiohttp.ClientSession:
     # vLLM closes idle connections after 5 s; reusing one at that moment would fail.
     return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
 
 
-class WorkerClient:
+class _Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session = session
+        self.session = session
         self.url = url.rstrip("/")
 
-    async def generate(self, request: GenerateRequest) -> GenerateReply:
+    async def _call(
+        self,
+        method: str,
+        route: str,
+        body: Any = None,
+        reply_type: Any = Any,
+        timeout: aiohttp.ClientTimeout = _QUERY_TIMEOUT,
+        may_fail: bool = False,
+    ) -> Any:
+        where = f"{self.url}{route}"
+        data = None if body is None else msgspec.json.encode(body)
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("VLLM_API_KEY"):  # the variable that vLLM's server reads too
+            headers["Authorization"] = f"Bearer {key}"
+        if may_fail:
+            headers["Connection"] = "close"  # after a 500, vLLM resets the connection's next request
+        try:
+            async with self.session.request(
+                method, where, data=data, headers=headers, timeout=timeout
+            ) as got:
+                content = await got.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise WorkerUnavailable(f"{where}: {error or type(error).__name__}") from error
+        if got.status != 200:
+            text = f"{where}: HTTP {got.status}: {_error_message(content)}"
+            if 400 <= got.status < 500 and got.status != 429:
+                raise RequestRefused(text, got.status)
+            raise (WorkerFailed if got.status == 500 else WorkerUnavailable)(text)
+        try:
+            return msgspec.json.decode(content, type=reply_type)
+        except msgspec.DecodeError as error:
+            raise WorkerUnavailable(f"{where}: unreadable reply: {error}") from error
+
+
+class SenderClient(_Client):
+    async def open(self, request: OpenChannel) -> Invitation:
+        return await self._call("POST", "/open", request, Invitation)
+
+    async def send(self, request: SendVersion) -> None:
+        await self._call("POST", "/send", request, timeout=_LOAD_TIMEOUT)
+
+
+class WorkerClient(_Client):
+    async def generate(self, request: GenerateRequest, patient: bool = True) -> GenerateReply:
         """Cancelling this closes the connection, which makes the worker drop the request."""
-        return await self._call("POST", GENERATE, request, GenerateReply, _NO_TIMEOUT)
+        return await self._call(
+            "POST", GENERATE, request, GenerateReply, _NO_TIMEOUT if patient else _LOAD_TIMEOUT
+        )
 
     async def prompt_logprobs(self, token_ids: list[int]) -> list[float]:
         """The logprob of each token after the first."""
@@ -43,8 +124,15 @@ class WorkerClient:
         entries = zip(token_ids[1:], reply.prompt_logprobs[1:], strict=True)
         return [entry[token].logprob for token, entry in entries]
 
-    async def model(self) -> ModelCard:
-        return msgspec.convert((await self._call("GET", "/v1/models"))["data"][0], ModelCard)
+    async def models(self) -> list[ModelCard]:
+        return (await self._call("GET", "/v1/models", reply_type=_Models)).data
+
+    async def is_up(self) -> bool:
+        try:
+            await self.models()
+        except (WorkerUnavailable, RequestRefused) as error:
+            return isinstance(error, RequestRefused)
+        return True
 
     async def label(self) -> str:
         return (await self._call("GET", "/weight_info"))["weight_version"]
@@ -62,39 +150,57 @@ class WorkerClient:
         await self._call("POST", "/resume")
 
     async def load_weights(self, folder: Path) -> None:
-        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self._call("POST", "/collective_rpc", body, timeout=_LOAD_TIMEOUT)
+        await self._rpc("reload_weights", weights_path=str(folder))
 
     async def checksums(self) -> dict[str, str]:
-        """By tensor name, without the rank that vLLM puts before it."""
         reply = await self._call("POST", "/weight_checker", {"action": "checksum"}, timeout=_LOAD_TIMEOUT)
-        return {name.rpartition(":")[2]: value for name, value in reply["checksums"].items()}
+        return reply["checksums"]
 
-    async def _call(
-        self,
-        method: str,
-        route: str,
-        body: Any = None,
-        reply_type: Any = Any,
-        timeout: aiohttp.ClientTimeout = _QUERY_TIMEOUT,
-    ) -> Any:
-        where = f"{self.url}{route}"
-        data = None if body is None else msgspec.json.encode(body)
-        headers = {"Content-Type": "application/json"}
+    async def rank_facts(self) -> list[RankFacts]:
+        """Empty for a vLLM without our extension, which the next three need too."""
         try:
-            async with self._session.request(
-                method, where, data=data, headers=headers, timeout=timeout
-            ) as got:
-                content = await got.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise WorkerUnavailable(f"{where}: {error or type(error).__name__}") from error
-        if got.status != 200:
-            kind = RequestRefused if 400 <= got.status < 500 and got.status != 429 else WorkerUnavailable
-            raise kind(f"{where}: HTTP {got.status}: {_error_message(content)}")
-        try:
-            return msgspec.json.decode(content, type=reply_type)
-        except msgspec.DecodeError as error:
-            raise WorkerUnavailable(f"{where}: unreadable reply: {error}") from error
+            return await self._rpc("paceline_facts", RankFacts, may_fail=True)
+        except WorkerFailed:
+            return []
+
+    async def stage(self, folder: Path) -> bool:
+        """Starts reading the files, without a pause. True once every rank has."""
+        ranks = await self._rpc("paceline_stage", _Staging, weights_path=str(folder))
+        return all(rank.is_ready for rank in ranks)
+
+    async def load_staged(self, folder: Path) -> None:
+        await self._rpc("paceline_load", weights_path=str(folder))
+
+    async def holdings(self) -> list[Holdings]:
+        return await self._rpc("paceline_holdings", Holdings)
+
+    async def world_size(self) -> int:
+        return (await self._call("GET", "/get_world_size"))["world_size"]
+
+    async def join_channel(self, invitation: Invitation) -> None:
+        body = {"init_info": invitation}
+        await self._call("POST", "/init_weight_transfer_engine", body, timeout=_LOAD_TIMEOUT)
+
+    async def start_update(self) -> None:
+        await self._call("POST", "/start_weight_update", timeout=_LOAD_TIMEOUT)
+
+    async def receive_update(self) -> None:
+        await self._call("POST", "/update_weights", {"update_info": {}}, timeout=_LOAD_TIMEOUT)
+
+    async def finish_update(self) -> None:
+        await self._call("POST", "/finish_weight_update", {}, timeout=_LOAD_TIMEOUT)
+
+    async def abandon_update(self) -> None:
+        """Ends an update that was left open, if there is one. vLLM has no route for that but a failure."""
+        with contextlib.suppress(WorkerFailed):
+            body = {"update_info": {"abandon": True}}
+            await self._call("POST", "/update_weights", body, timeout=_LOAD_TIMEOUT, may_fail=True)
+
+    async def _rpc(self, method: str, result: Any = Any, may_fail: bool = False, **kwargs: str) -> list[Any]:
+        """One result per rank."""
+        body = {"method": method, "kwargs": kwargs}
+        reply = await self._call("POST", "/collective_rpc", body, _Results[result], _LOAD_TIMEOUT, may_fail)
+        return reply.results
 
 
 def _error_message(content: bytes) -> str:

@@ -1,6 +1,6 @@
 """The bodies of the vLLM routes that Paceline uses. Both sides ignore fields that they do not know."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypedDict
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,11 @@ INITIAL_LABEL = "default"
 """A worker's weight version before anyone has set one."""
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot carry."""
+BACKEND = "paceline"
+EXTENSION_FLAGS = {
+    "--worker-extension-cls": "inference.vllm.extension.Extension",
+    "--weight-transfer-config": f'{{"backend": "{BACKEND}"}}',
+}
 
 FinishReason = Literal["stop", "length", "abort"]
 PauseMode = Literal["abort", "wait", "keep"]
@@ -88,3 +93,38 @@ class ModelCard(msgspec.Struct, kw_only=True):
     id: str
     object: str = "model"
     max_model_len: int | None = None
+
+
+# vLLM passes on only plain dicts from and to an extension.
+class RankFacts(TypedDict):
+    id: str
+    """Of the process, so that one worker under two URLs is noticed."""
+    gpu: str | None
+    takes_broadcast: bool
+
+
+class Holdings(TypedDict):
+    received: str | None
+    """The digest of the last whole update."""
+    live: str
+    """The digest of the tensors that the rank computes with."""
+
+
+class Invitation(TypedDict):
+    """Where a worker's ranks meet the sender."""
+
+    host: str
+    port: int
+    size: int
+    on_gpu: bool
+
+
+class OpenChannel(msgspec.Struct):
+    worker: str
+    ranks: Annotated[int, Meta(ge=1)]
+    gpus: list[str | None]
+
+
+class SendVersion(msgspec.Struct):
+    worker: str
+    version: Annotated[int, Meta(ge=0)]

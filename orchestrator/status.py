@@ -3,7 +3,6 @@
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from paceline.runfolder.files import is_locked, write_atomically
 from paceline.runfolder.layout import RunFolder
@@ -19,6 +18,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     waiting_for: str | None = None
     """Set while the run is starting or stalled."""
     error: str | None = None
+    workers: dict[str, int] = {}
+    """The version that each serves, by URL."""
+    worker_faults: dict[str, str] = {}
 
 
 def write_status(folder: RunFolder, status: Status) -> None:
@@ -43,4 +45,4 @@ def current_status(folder: RunFolder) -> Status:
         or is_locked(folder.lock("orchestrator"))
     ):
         return status
-    return replace(status, state="failed", url=None, waiting_for=None, error="the run was killed")
+    return Status(state="failed", step=status.step, error="the run was killed")

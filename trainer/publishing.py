@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,11 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paceline.hub import text_files
-from paceline.models.loading import checksum, weight_tensors
+from paceline.models.checksums import checksum, weights_digest
+from paceline.models.hub_layout import HubLayout
+from paceline.models.loading import weight_tensors
 from paceline.role import Fatal
 from paceline.runfolder.files import commit_folder, staging_folder
 from paceline.runfolder.layout import RunFolder
-from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult, weights_digest
+from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult
 from trainer.learner import Learner
 from trainer.sharding import whole
 
@@ -45,6 +48,7 @@ class Publisher:
         self._base_model = base_model
         self._dtype = dtype
         self._on_published = on_published
+        self._layout = HubLayout(learner.model)
         self._has_published = False
         self._checksums: dict[str, str] = {}
         self._writer = ThreadPoolExecutor(1)
@@ -52,6 +56,7 @@ class Publisher:
 
     def publish(self, version: int, result: StepResult) -> None:
         """The writing overlaps the next step's passes. Call `wait` before the weights change again."""
+        stepped_at = time.time()
         self.wait()
         staging = staging_folder(self._folder.version(version))
         self._in_background(os.makedirs, staging)
@@ -61,7 +66,7 @@ class Publisher:
             self._write_model(staging)
             self._probe = self._new_probe(version)
         self._has_published = True
-        self._in_background(self._commit, version, result)
+        self._in_background(self._commit, version, result, stepped_at)
 
     def wait(self) -> None:
         while self._jobs:
@@ -84,10 +89,12 @@ class Publisher:
 
         self._jobs.append(self._writer.submit(run))
 
-    def _commit(self, version: int, result: StepResult) -> None:
+    def _commit(self, version: int, result: StepResult, stepped_at: float) -> None:
         assert self._on_published
         final, digest = self._folder.version(version), weights_digest(self._checksums)
-        manifest = Manifest(version=version, digest=digest, probe=self._probe, result=result)
+        manifest = Manifest(
+            version=version, digest=digest, probe=self._probe, result=result, stepped_at=stepped_at
+        )
         (staging_folder(final) / MANIFEST).write_bytes(msgspec.json.encode(manifest))
         commit_folder(final)
         self._on_published(version)
@@ -104,12 +111,13 @@ class Publisher:
         tensors = weight_tensors(self._learner.model)
         shards = self._shard_names(tensors)
         for file_name, names in shards.items():
-            gathered = {}
+            gathered: dict[str, Tensor] = {}
             for name in names:
                 tensor = tensors[name]
                 tensor = whole(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
                 if self._on_published:
-                    gathered[name] = tensor.cpu().contiguous()
+                    views = self._layout.views(name, tensor.cpu().contiguous())
+                    gathered |= {part: view.contiguous() for part, view in views.items()}
             self.wait()
             self._in_background(self._write_shard, gathered, staging / file_name)
         self._in_background(self._write_description, staging, shards)
@@ -139,7 +147,12 @@ class Publisher:
         config["dtype"] = config["torch_dtype"] = str(self._dtype).removeprefix("torch.")
         (staging / "config.json").write_text(json.dumps(config, indent=2))
         if len(shards) > 1:
-            weight_map = {name: file_name for file_name, names in shards.items() for name in names}
+            weight_map = {
+                part: file_name
+                for file_name, names in shards.items()
+                for name in names
+                for part in self._layout.names(name)
+            }
             index = {"metadata": {}, "weight_map": weight_map}
             (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 

@@ -23,15 +23,16 @@ log = logging.getLogger(__name__)
 
 async def serve(config: Config, index: int) -> None:
     inference = config.inference
-    device = pick_device(-1 - index)  # the trainer's ranks count up from the first GPU
+    device = pick_device(0)
     model = load_model(model_folder(config.model.name), compute_dtype(config.model, device)).to(device)
     engine = Engine(model, config.model.max_length, inference.cache_tokens)
     runner = web.AppRunner(application(engine, config.model.name), handler_cancellation=True, access_log=None)
     url = await listen(runner, inference.host, inference.port and inference.port + index, "inference.port")
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, engine.call, engine.close)
-    register(RunFolder(config.run.dir), "worker", url=url)
+    register(RunFolder(config.run.dir), "worker", url=url, index=index)
     log.info("serving %s at %s", config.model.name, url)
     await asyncio.to_thread(engine.loop)
+    await asyncio.sleep(0.1)  # for aborted requests to return their tokens, from which another worker goes on
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,11 +12,10 @@ from inference.engine.cache import Cache, default_capacity
 from inference.engine.sampling import sample
 from inference.engine.scheduler import Batch, Scheduler
 from inference.engine.sequence import Sequence
-from inference.engine.weights import reload_weights
+from inference.engine.weights import LiveWeights
 from inference.protocol import INITIAL_LABEL, PauseMode
 from paceline.models.attention import tree_logits
 from paceline.models.blocks import tree_layout
-from paceline.models.loading import checksum, weight_tensors
 
 T = TypeVar("T")
 
@@ -30,6 +28,7 @@ _GATHER_LIMIT_S = 0.1
 class Engine:
     def __init__(self, model: Any, max_length: int, cache_tokens: int | None = None) -> None:
         self.model = model
+        self.weights = LiveWeights(model)
         self.max_length = max_length
         self.vocabulary_size: int = model.get_input_embeddings().weight.shape[0]
         eos = model.generation_config.eos_token_id
@@ -87,16 +86,6 @@ class Engine:
         self.pause_mode = mode
         if mode == "abort":
             self.abort(lambda sequence: True)
-
-    def set_label(self, label: str) -> None:
-        self.label = label
-
-    def load(self, folder: Path) -> None:
-        self.scheduler.forget_cache()
-        reload_weights(self.model, folder)
-
-    def checksums(self) -> dict[str, str]:
-        return {name: checksum(tensor) for name, tensor in weight_tensors(self.model).items()}
 
     @property
     def _can_step(self) -> bool:

@@ -1,26 +1,40 @@
-"""Replaces a live model's weights with those in a folder of safetensors."""
+"""Writes new weights into a live model."""
 
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-import torch
-from safetensors import safe_open
-
+from inference.transfer.receiver import NamedTensors, Receiver
+from paceline.models.hub_layout import HubLayout
 from paceline.models.loading import load_model, weight_tensors
 
 
-def reload_weights(model: torch.nn.Module, folder: Path) -> None:
-    """Leaves the model as it was unless the folder has every tensor in the right shape."""
-    targets = weight_tensors(model)
-    with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in sorted(folder.glob("*.safetensors"))]
-        if not files:
-            raise ValueError(f"{folder} has no *.safetensors files")
-        sources = {name: file.get_tensor(name) for file in files for name in file.keys()}  # noqa: SIM118
-        if not sources.keys() >= targets.keys():  # a hub checkpoint may use names that transformers converts
-            sources = weight_tensors(load_model(folder, next(model.parameters()).dtype))
+class LiveWeights:
+    def __init__(self, model: Any) -> None:
+        self.receiver = Receiver()
+        self.tensors = weight_tensors(model)
+        self._dtype, layout = model.dtype, HubLayout(model)
+        self._targets = {
+            part: view
+            for name, whole in self.tensors.items()
+            for part, view in layout.views(name, whole).items()
+        }
+
+    def load(self, folder: str) -> None:
+        """Leaves the model as it was unless the folder has every tensor in the right shape."""
+        sources, targets = dict(self.receiver.from_files(folder)), self._targets
+        if not sources.keys() >= targets.keys():  # an old checkpoint, with names that only transformers knows
+            sources, targets = weight_tensors(load_model(Path(folder), self._dtype)), self.tensors
         for name, target in targets.items():
             if name not in sources or sources[name].shape != target.shape:
                 raise ValueError(f"{folder} has no tensor {name} of shape {list(target.shape)}")
         for name, target in targets.items():
             target.copy_(sources[name])
+
+    def receive(self, tensors: NamedTensors) -> None:
+        missing = set(self._targets)
+        for name, tensor in tensors:
+            if name in missing and tensor.shape == self._targets[name].shape:
+                self._targets[name].copy_(tensor)
+                missing.remove(name)
+        if missing:
+            raise ValueError(f"the update has no tensor {min(missing)} in the model's shape")

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 _RETRY_DELAYS_S = (0.25, 0.5, 1, 2, 4, 8, 16)
 
 
-@dataclass
+@dataclass(eq=False)
 class Lane:
     """Shared by a group's episodes, which stay on one worker for its prefix cache."""
 
@@ -43,6 +45,7 @@ class Router:
         self._http, self._run_id, self._stop_ids = http, run_id, stop_ids
         self._versions: dict[str, int] = {}
         self._changed = asyncio.Event()
+        self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._requests: defaultdict[str, set[asyncio.Timeout]] = defaultdict(set)
 
     def update(self, versions: dict[str, int]) -> None:
@@ -89,11 +92,18 @@ class Router:
     async def _worker_for(self, lane: Lane, clock: Clock) -> str:
         while not (lane.url and lane.accepts(self._versions.get(lane.url))):
             if fitting := [url for url, version in self._versions.items() if lane.accepts(version)]:
-                lane.url = min(fitting, key=lambda url: len(self._requests[url]))
+                lane.url = min(fitting, key=self._load)
+                self._lanes.add(lane)
             else:
                 with clock.stopped():
                     await self._changed.wait()
         return lane.url
+
+    def _load(self, url: str) -> tuple[int, float]:
+        """Groups count too, as they come back after their tools. Chance keeps runners from choosing alike."""
+        return len(self._requests.get(url, ())) + sum(
+            lane.url == url for lane in self._lanes
+        ), random.random()
 
     async def _request(self, url: str, token_ids: list[int], params: SamplingParams) -> Choice:
         salt = label(self._run_id, self._versions[url])  # no cached prefix is shared between versions

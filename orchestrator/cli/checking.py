@@ -3,11 +3,12 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
 
+from orchestrator.cli.machine import machine_problems
 from orchestrator.processes import describe_exit, python_command
 from orchestrator.runner.inspection import code_problems
 from paceline.config.loading import load_config
@@ -25,9 +26,17 @@ def checked_config(
     purpose: Purpose | None = None,
     load_envs: bool = True,
     fetch_model: bool = True,
+    starts: Collection[str] = (),
 ) -> Config:
-    """Nothing is downloaded for a config that has a mistake."""
-    checks = [_key_problems, _code_problems] * load_envs + [_model_problems] * fetch_model
+    """Nothing is downloaded for a config that has a mistake. `starts` names the roles for this machine."""
+
+    def on_this_machine(config: Config) -> list[Problem]:
+        needed = {"worker": config.samples_for_itself, "trainer": bool(config.train.envs)}
+        if len(starts) > 1:  # `paceline worker` starts one whatever the count
+            needed["worker"] &= config.inference.workers > 0
+        return list(machine_problems(config, [role for role in starts if needed[role]]))
+
+    checks = [on_this_machine] + [_key_problems, _code_problems] * load_envs + [_model_problems] * fetch_model
     for check in checks:
         load_config(files, assignments or (), purpose=purpose, further_problems=check)
     return load_config(files, assignments or (), purpose=purpose)  # the model's context is known by now
@@ -36,7 +45,12 @@ def checked_config(
 def _model_problems(config: Config) -> list[Problem]:
     try:
         if config.samples_for_itself:
-            model_folder(config.model.name, weights=bool(config.train.envs or config.inference.workers))
+            model_folder(
+                config.model.name,
+                weights=bool(
+                    config.train.envs or config.inference.workers or config.inference.weights == "broadcast"
+                ),
+            )
     except ModelNotFound as error:
         return [(("model", "name"), str(error))]
     return []

@@ -1,13 +1,14 @@
 """What `run`, `eval` and the one-role commands do: claim the run folder, then supervise."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.cli.progress import Messages, progress_view
 from orchestrator.status import ENDED, Status, recorded_status, write_status
 from orchestrator.supervisor import launches
+from orchestrator.supervisor.child import Launch
 from orchestrator.supervisor.supervisor import Supervisor, role_locks
 from paceline.config.resolved import from_toml, to_toml
 from paceline.config.schema import Config
@@ -16,30 +17,41 @@ from paceline.role import Fatal
 from paceline.runfolder.files import write_atomically
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import Role
+from paceline.runfolder.settings import live_config
 
 
 def run_all(config: Config) -> None:
-    roles: set[Role] = {"orchestrator", "trainer"} if config.train.envs else {"orchestrator"}
+    roles = {"orchestrator", "workers", *["trainer"] * bool(config.train.envs)}
     with claimed(config, roles) as (config_file, locks), _keeping_training_state(config):
-        workers = config.inference.workers if config.samples_for_itself else 0
-        wanted = [launches.worker(config, config_file, index) for index in range(workers)]
-        if config.train.envs:
-            wanted.append(launches.trainer(config, config_file))
-        wanted.append(launches.orchestrator(config_file))
+
+        def wanted() -> list[Launch]:
+            live = live_config(config)
+            trainers = [launches.trainer(live, config_file)] if config.train.envs else []
+            return [*generating(live, config_file), *trainers, launches.orchestrator(config_file)]
+
         with progress_view(config) as view:
             ending = Supervisor(config, wanted, view, keeps_logs=True).run(locks)
         view.conclude(ending)
 
 
 def run_one(config: Config, role: Role, index: int = 0) -> None:
-    with claimed(config, {role}) as (config_file, locks):
+    with claimed(config, {role} - {"worker"}) as (config_file, locks):
         if role == "orchestrator":
-            launch = launches.orchestrator(config_file)
+            wanted = [launches.orchestrator(config_file)]
         elif role == "trainer":
-            launch = launches.trainer(config, config_file)
+            wanted = [launches.trainer(config, config_file), *launches.sender(config, config_file)]
         else:
-            launch = launches.worker(config, config_file, index)
-        Supervisor(config, [launch], Messages(), keeps_logs=False).run(locks)
+            wanted = [launches.worker(config, config_file, index, with_trainer=False)]
+        Supervisor(config, lambda: wanted, Messages(), keeps_logs=False).run(locks)
+
+
+def generating(config: Config, config_file: Path) -> list[Launch]:
+    """The workers, and what brings them their weights."""
+    if not config.samples_for_itself:
+        return []
+    indices, with_trainer = range(config.inference.workers), bool(config.train.envs)
+    workers = [launches.worker(config, config_file, index, with_trainer=with_trainer) for index in indices]
+    return workers + launches.sender(config, config_file)
 
 
 @contextmanager
@@ -60,7 +72,7 @@ def _keeping_training_state(config: Config) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(config: Config, roles: set[Role]) -> Iterator[tuple[Path, list[int]]]:
+def claimed(config: Config, roles: Collection[str]) -> Iterator[tuple[Path, list[int]]]:
     """The file from which children read the config, and the roles' locks."""
     folder = RunFolder(config.run.dir)
     try:

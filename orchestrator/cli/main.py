@@ -12,6 +12,7 @@ from orchestrator.cli.checking import checked_config
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.rollouts import print_rollouts
 from orchestrator.cli.serving import serve_model
+from orchestrator.cli.setting import change_setting
 from orchestrator.cli.status import print_status
 from paceline.config.resolved import to_toml
 from paceline.config.tree import ConfigError
@@ -24,6 +25,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+_ALL_ROLES = ("worker", "trainer")
 
 Files = Annotated[
     list[str],
@@ -39,19 +42,19 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def run(files: Files, assignments: Assignments = None) -> None:
     """Start every process and train. On an existing run folder, resume."""
-    launching.run_all(checked_config(files, assignments, purpose="train"))
+    launching.run_all(checked_config(files, assignments, purpose="train", starts=_ALL_ROLES))
 
 
 @app.command("eval")
 def evaluate(files: Files, assignments: Assignments = None) -> None:
     """Run the evals only: on the run folder's newest weights, or else on the model."""
-    launching.run_all(checked_config(files, assignments, purpose="eval"))
+    launching.run_all(checked_config(files, assignments, purpose="eval", starts=_ALL_ROLES))
 
 
 @app.command()
 def serve(files: Files, assignments: Assignments = None) -> None:
     """Serve model.name, which may be an export, as an OpenAI-compatible endpoint."""
-    serve_model(checked_config(files, assignments, purpose="serve"))
+    serve_model(checked_config(files, assignments, purpose="serve", starts=_ALL_ROLES))
 
 
 @app.command()
@@ -67,6 +70,12 @@ def check(files: Files, assignments: Assignments = None) -> None:
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     """Show a run's state and processes."""
     print_status(_existing(run_dir), as_json)
+
+
+@app.command("set")
+def set_live(run_dir: RunDir, assignment: Annotated[str, typer.Argument(metavar="KEY=VALUE")]) -> None:
+    """Change inference.workers or inference.urls in a live run."""
+    change_setting(_existing(run_dir), assignment)
 
 
 @app.command()
@@ -91,7 +100,9 @@ def orchestrator(files: Files, assignments: Assignments = None) -> None:
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")
 def trainer(files: Files, assignments: Assignments = None) -> None:
     """Run the trainer's ranks."""
-    launching.run_one(checked_config(files, assignments, purpose="train", load_envs=False), "trainer")
+    launching.run_one(
+        checked_config(files, assignments, purpose="train", load_envs=False, starts=["trainer"]), "trainer"
+    )
 
 
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")
@@ -103,7 +114,7 @@ def worker(
     ] = 0,
 ) -> None:
     """Run one inference worker."""
-    launching.run_one(checked_config(files, assignments, load_envs=False), "worker", index)
+    launching.run_one(checked_config(files, assignments, load_envs=False, starts=["worker"]), "worker", index)
 
 
 def _existing(run_dir: Path) -> RunFolder:

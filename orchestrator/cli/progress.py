@@ -73,8 +73,10 @@ class ProgressView:
                 self.say(_describe_eval(line))
         status = recorded_status(self._folder)
         waiting = f", waiting for {status.waiting_for}" if status.waiting_for else ""
-        if status.state == "stalled" and status != self._status:
+        if status.state == "stalled" and status.waiting_for != self._status.waiting_for:
             self.say(f"Stalled{waiting}")
+        for url in status.worker_faults.keys() - self._status.worker_faults.keys():
+            self.say(f"A worker is out of service: {status.worker_faults[url]}")
         if status.url and status.url != self._status.url:
             self.say(f"Metrics at {status.url}/metrics, logs in {self._folder.logs}")
         self._status = status

@@ -7,7 +7,7 @@ import tempfile
 
 from msgspec.structs import replace
 
-from orchestrator.cli.launching import claimed
+from orchestrator.cli.launching import claimed, generating
 from orchestrator.cli.progress import Messages
 from orchestrator.gateway import API_KEY_VARIABLE
 from orchestrator.status import recorded_status
@@ -41,8 +41,5 @@ def serve_model(config: Config) -> None:
     with tempfile.TemporaryDirectory(prefix="paceline-serve-") as scratch:
         config = replace(config, run=replace(config.run, dir=scratch))
         with claimed(config, {"orchestrator"}) as (config_file, locks):
-            wanted = [
-                launches.worker(config, config_file, index) for index in range(config.inference.workers)
-            ]
-            wanted.append(launches.gateway(config_file))
-            Supervisor(config, wanted, _Announcer(config), keeps_logs=False).run(locks)
+            wanted = [*generating(config, config_file), launches.gateway(config_file)]
+            Supervisor(config, lambda: wanted, _Announcer(config), keeps_logs=False).run(locks)

@@ -19,5 +19,9 @@ def print_status(folder: RunFolder, as_json: bool) -> None:
     for title, text in (("waiting for", status.waiting_for), ("error:", status.error), ("url:", status.url)):
         if text:
             print(title, text)
+    for url, version in status.workers.items():
+        print(f"{url} serves version {version}")
+    for url, fault in status.worker_faults.items():
+        print(f"{url} is out of service: {fault}")
     for process in processes:
         print("{role:<13} pid {pid} on {host}".format(**process))

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from inference.client import http_session
 from orchestrator.daemon.books import Books, Mail
-from orchestrator.daemon.fleet import Fleet
 from orchestrator.daemon.link import Link
 from orchestrator.daemon.metrics import Metrics
 from orchestrator.daemon.routes import application
 from orchestrator.daemon.runners import Runners
+from orchestrator.fleet.fleet import Fleet
 from orchestrator.ledger.group import Group
 from orchestrator.runner import messages
 from orchestrator.schedule.planner import Plan
@@ -42,7 +42,7 @@ class Daemon:
         self._http = http_session()
         self._books = Books(config, folder)
         self._metrics = Metrics()
-        self._fleet = Fleet(config, folder, self._http, self._on_fleet_change)
+        self._fleet = Fleet(config, folder, self._http, self._on_fleet_change, self._metrics.count_update)
         self._link = Link(folder.identity().id, self._books.stream_item, self._wake.set)
         self._runners = Runners(config.orchestrator, config_file, self._on_report, self._on_lost)
         self._playing: dict[int, Group] = {}
@@ -163,6 +163,8 @@ class Daemon:
         missing = self._missing_part()
         is_stalled = time.monotonic() - self._last_progress > self._config.orchestrator.stall_s
         status = replace(self._status, step=self._plan.version if self._plan else self._status.step)
+        faults = {url: worker.fault for url, worker in self._fleet.workers.items() if worker.fault}
+        status = replace(status, workers=self._fleet.serving, worker_faults=faults)
         if is_stalled:
             status = replace(status, state="stalled", waiting_for=missing or self._slow_part())
         elif missing and status.state == "starting":
@@ -185,7 +187,7 @@ class Daemon:
         if not self._runners.ready:
             return "a runner to start its envs"
         if not self._fleet.serving and self._config.samples_for_itself:
-            return f"a worker ({self._fleet.last_fault})" if self._fleet.last_fault else "a worker"
+            return f"a worker ({self._fleet.fault})" if self._fleet.fault else "a worker"
         return None
 
     def _slow_part(self) -> str:

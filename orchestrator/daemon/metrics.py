@@ -1,7 +1,8 @@
 """What /metrics shows. Labels come from the config alone, so the count of series stays fixed."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, Summary
 
+from orchestrator.fleet.worker import UpdateTimes
 from orchestrator.schedule.planner import Plan
 from paceline.records import GroupSummary
 
@@ -32,6 +33,10 @@ class Metrics:
             )
             for field, meaning in _STEP_FIGURES.items()
         }
+        self._paused = self._summary("update_pause_seconds", "Time that a worker was paused for new weights")
+        self._delay = self._summary(
+            "update_delay_seconds", "Time from an optimizer step until a worker served it"
+        )
         self.lost_groups = self._counter("groups_lost", "Groups in flight when their runner ended")
         self._groups = self._counter("groups", "Training groups in finished steps", "outcome")
         self._episodes = self._counter("episodes", "Episodes that ended", "split", "env")
@@ -44,6 +49,10 @@ class Metrics:
         self._errors.labels(split, env).inc(summary.rewards.count(None))
         self._tokens.labels(split, env).inc(summary.tokens)
         self._malformed.labels(split, env).inc(summary.malformed)
+
+    def count_update(self, times: UpdateTimes) -> None:
+        self._paused.observe(times.paused_s)
+        self._delay.observe(times.since_step_s)
 
     def count_plan(self, plan: Plan) -> None:
         self.step.set(plan.version)
@@ -61,6 +70,9 @@ class Metrics:
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, namespace="paceline", registry=self.registry)
+
+    def _summary(self, name: str, meaning: str) -> Summary:
+        return Summary(name, meaning, namespace="paceline", registry=self.registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace="paceline", registry=self.registry)

@@ -13,7 +13,7 @@ from orchestrator.chat.rendering import load_renderer
 from orchestrator.chat.router import Lane, Router
 from orchestrator.chat.session import Session, Terms
 from orchestrator.chat.token_path import TokenPath
-from orchestrator.daemon.fleet import Fleet
+from orchestrator.fleet.fleet import Fleet
 from orchestrator.gateway import API_KEY_VARIABLE
 from orchestrator.gateway.open_desk import OpenDesk
 from orchestrator.gateway.routes import open_gateway

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ class Launch:
     command: list[str]
     defaults: dict[str, str]
     """Environment variables, for where the user has not set them."""
+    gpus: Sequence[str] = ()
 
 
 class Child:
@@ -30,6 +32,8 @@ class Child:
         self._mark = new_mark()
         self._cause_file = folder.live / f"cause-{self._mark}.json"
         environment = launch.defaults | marked_environment(family_mark, self._mark)
+        if launch.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.gpus)
         environment[CAUSE_FILE_VARIABLE] = os.fspath(self._cause_file)
         with log.open("ab") if log else nullcontext() as output:
             # In a session of its own, so that Ctrl-C reaches us alone and we choose the order of stopping.

@@ -9,12 +9,16 @@ from pathlib import Path
 from orchestrator.processes import python_command
 from orchestrator.supervisor.child import Launch
 from paceline.config.schema import Config
+from paceline.gpus import GpuPlan, visible_gpus
+from paceline.listening import is_loopback
 
 _EVERYWHERE = {
     "PYTHONUNBUFFERED": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK, "VLLM_HOST_IP": "127.0.0.1"}
 # Or glibc hands each large tensor back to the kernel, and the next step pays for its page faults again.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 
@@ -32,9 +36,27 @@ def gateway(config_file: Path) -> Launch:
     return replace(orchestrator(config_file), name="gateway", command=command)
 
 
-def worker(config: Config, config_file: Path, index: int) -> Launch:
-    command = python_command("inference.engine", config_file, index)
-    return Launch(f"worker-{index}", "worker", command, _for_models(config))
+def worker(config: Config, config_file: Path, index: int, *, with_trainer: bool) -> Launch:
+    plan = GpuPlan(config, visible_gpus(), with_trainer)
+    if config.inference.engine == "vllm":
+        command = python_command(
+            "inference.vllm", config_file, index, *filter(None, [plan.memory_share(index)])
+        )
+    else:
+        command = python_command("inference.engine", config_file, index)
+    return Launch(f"worker-{index}", "worker", command, _for_weights(config), plan.worker(index))
+
+
+def sender(config: Config, config_file: Path) -> list[Launch]:
+    """One if the config needs it."""
+    if config.inference.weights != "broadcast":
+        return []
+    gpus = GpuPlan(config, visible_gpus(), with_trainer=True).trainer[:1]
+    return [
+        Launch(
+            "sender", "sender", python_command("inference.sender", config_file), _for_weights(config), gpus
+        )
+    ]
 
 
 def trainer(config: Config, config_file: Path) -> Launch:
@@ -45,13 +67,18 @@ def trainer(config: Config, config_file: Path) -> Launch:
         f"--nproc-per-node={config.trainer.ranks}",
         "--no-python",  # torchrun's own way to start Python has no -P
     )
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     return Launch(
         "trainer",
         "trainer",
         torchrun + python_command("trainer", config_file),
-        _for_models(config) | loopback,
+        _for_models(config) | _ON_LOOPBACK,
+        GpuPlan(config, visible_gpus(), with_trainer=True).trainer,
     )
+
+
+def _for_weights(config: Config) -> dict[str, str]:
+    """Collectives open ports of their own, which must stay as private as the workers' routes."""
+    return _for_models(config) | (_ON_LOOPBACK if is_loopback(config.inference.host) else {})
 
 
 def _for_models(config: Config) -> dict[str, str]:

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 import psutil
@@ -21,9 +21,10 @@ from paceline.runfolder.registry import Role, forget_ended, registered
 from paceline.runfolder.versions import newest_checkpoint
 
 _POLL_S = 0.1
+_REVIEW_S = 0.5
 _MAX_RESTARTS = 5
 """Of one process, with no progress of the run in between."""
-_STOP_PATIENCE_S: dict[Role, float] = {"trainer": 600, "orchestrator": 60, "worker": 5}
+_STOP_PATIENCE_S: dict[Role, float] = {"trainer": 600, "orchestrator": 60, "worker": 5, "sender": 5}
 """In the order of stopping: the orchestrator must outlast the trainer to record its last step."""
 
 
@@ -33,11 +34,11 @@ class Observer(Protocol):
 
 
 @contextlib.contextmanager
-def role_locks(folder: RunFolder, roles: set[Role]) -> Iterator[list[int]]:
-    """A run has one orchestrator and one trainer at a time."""
+def role_locks(folder: RunFolder, roles: Collection[str]) -> Iterator[list[int]]:
+    """A run has one orchestrator, one trainer and one supervisor of its workers at a time."""
     with contextlib.ExitStack() as stack:
         locks = []
-        for role in sorted(roles - {"worker"}):
+        for role in sorted(roles):
             try:
                 locks.append(stack.enter_context(exclusive_lock(folder.lock(role))))
             except Locked:
@@ -47,16 +48,15 @@ def role_locks(folder: RunFolder, roles: set[Role]) -> Iterator[list[int]]:
 
 class Supervisor:
     def __init__(
-        self, config: Config, launches: list[Launch], observer: Observer, *, keeps_logs: bool
+        self, config: Config, wanted: Callable[[], list[Launch]], observer: Observer, *, keeps_logs: bool
     ) -> None:
-        self._config, self._launches, self._observer, self._keeps_logs = (
-            config,
-            launches,
-            observer,
-            keeps_logs,
-        )
+        """`wanted` is asked again as the run goes on, since the count of workers may change."""
+        self._config, self._wanted, self._observer, self._keeps_logs = config, wanted, observer, keeps_logs
         self._folder = RunFolder(config.run.dir)
-        self._has_orchestrator = any(launch.role == "orchestrator" for launch in launches)
+        self._has_orchestrator = any(launch.role == "orchestrator" for launch in wanted())
+        self._launched: set[str] = set()
+        self._retiring: dict[Child, float] = {}
+        self._next_review = 0.0
         self._first_status = recorded_status(self._folder)
         self._children: list[Child] = []
         self._restarts: Counter[str] = Counter()
@@ -70,7 +70,6 @@ class Supervisor:
                 signal.signal(number, self._on_signal)
         with reaped(locks) as self._mark:
             try:
-                self._children += map(self._start, self._launches)
                 ending = self._watch()
                 self._stop_all()
             except Fatal as error:
@@ -96,6 +95,7 @@ class Supervisor:
 
     def _watch(self) -> State:
         while not self._interrupts:
+            self._review()
             for child in [child for child in self._children if not child.is_running]:
                 self._children.remove(child)
                 cause = child.bury()
@@ -110,6 +110,26 @@ class Supervisor:
         if any(child.launch.role == "trainer" for child in self._children):
             self._observer.say("Saving and stopping. Press Ctrl-C again to quit without saving.")
         return "stopped"
+
+    def _review(self) -> None:
+        """Starts what is newly wanted, and retires what no longer is."""
+        now = time.monotonic()
+        for child, deadline in list(self._retiring.items()):
+            if not child.is_running or now > deadline:
+                child.bury()
+                del self._retiring[child]
+                self._launched.remove(child.launch.name)
+        if now < self._next_review:
+            return
+        self._next_review, wanted = now + _REVIEW_S, {launch.name: launch for launch in self._wanted()}
+        for child in [child for child in self._children if child.launch.name not in wanted]:
+            self._children.remove(child)
+            self._ask_to_stop(child)
+            self._retiring[child] = now + _STOP_PATIENCE_S[child.launch.role]
+        self._children += [
+            self._start(launch) for name, launch in wanted.items() if name not in self._launched
+        ]
+        self._launched.update(wanted)
 
     def _has_done_its_work(self, child: Child) -> bool:
         return child.launch.role == "trainer" and newest_checkpoint(self._folder) >= self._config.run.steps

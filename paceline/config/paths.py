@@ -23,6 +23,8 @@ def _anchored(key: Key, text: str, folder: Path) -> str:
         case ("model", "name"):
             cannot_be_hub_name = text.startswith((".", "~", "/")) or text.count("/") > 1
             return _absolute(text, folder) if cannot_be_hub_name or (folder / text).is_dir() else text
+        case ("inference", "vllm", "command") if "/" in text:
+            return _absolute(text, folder)
         case (_, "envs", _, "env") | ("renderer", "dialect"):
             file, _, name = text.rpartition(":")
             return f"{_absolute(file, folder)}:{name}" if file.endswith(".py") else text

@@ -9,13 +9,30 @@ from urllib.parse import urlsplit
 from paceline.config.schema import Config, EnvConfig
 from paceline.config.tree import Key
 from paceline.hub import cached_folder
+from paceline.listening import is_loopback
 
 Problem = tuple[Key, str]
 Purpose = Literal["train", "eval", "serve"]
 
+_VLLM_FLAGS_WITH_KEYS = {
+    "--host": "inference.host",
+    "--port": "inference.port",
+    "--served-model-name": "model.name",
+    "--tensor-parallel-size": "inference.vllm.tensor_parallel",
+    "-tp": "inference.vllm.tensor_parallel",
+    "--api-key": "the environment variable VLLM_API_KEY",
+}
+
 
 def problems(config: Config, purpose: Purpose) -> list[Problem]:
-    found = [*_model(config), *_lengths(config), *_inference(config), *_endpoints(config), *_ports(config)]
+    found = [
+        *_model(config),
+        *_lengths(config),
+        *_inference(config),
+        *_gpus(config),
+        *_endpoints(config),
+        *_ports(config),
+    ]
     if purpose == "train":
         found += _training(config)
     elif purpose == "eval" and not config.eval.envs:
@@ -85,15 +102,34 @@ def _training(config: Config) -> Iterator[Problem]:
 
 def _inference(config: Config) -> Iterator[Problem]:
     inference = config.inference
-    if inference.engine != "embedded":
-        yield ("inference", "engine"), 'only "embedded" is available in this release'
-    if inference.weights != "files":
-        yield ("inference", "weights"), 'only "files" is available in this release'
-    if not inference.workers and not inference.urls and config.samples_for_itself:
+    if not (inference.workers or inference.urls or inference.dns) and config.samples_for_itself:
         yield ("inference", "workers"), "is 0 and inference.urls is empty, so nothing could generate"
-    for url in inference.urls:
-        if not _is_http(url):
-            yield ("inference", "urls"), f"{url!r} is not a URL such as http://host:8000"
+    for key, urls in (("urls", inference.urls), ("dns", inference.dns)):
+        for url in urls:
+            if not _is_http(url):
+                yield ("inference", key), f"{url!r} is not a URL such as http://host:8000"
+            elif urlsplit(url).path.rstrip("/").endswith("/v1"):
+                yield ("inference", key), f"{url!r} must be the server's root, without /v1"
+            elif inference.weights == "broadcast" and is_loopback(inference.host) and not _is_local(url):
+                yield ("inference", "host"), f"must be an address that {url} can reach, for the broadcast"
+    for flag, key in _VLLM_FLAGS_WITH_KEYS.items():
+        if any(word.partition("=")[0].replace("_", "-") == flag for word in inference.vllm.args):
+            yield ("inference", "vllm", "args"), f"cannot hold {flag}; set {key} instead"
+
+
+def _gpus(config: Config) -> Iterator[Problem]:
+    inference, trainer = config.inference, config.trainer
+    for table, gpus in (("trainer", trainer.gpus), ("inference", inference.gpus)):
+        if len(set(gpus)) < len(gpus):
+            yield (table, "gpus"), "names a GPU twice"
+    if trainer.gpus and len(trainer.gpus) != trainer.ranks:
+        yield ("trainer", "gpus"), f"must name one GPU for each of trainer.ranks = {trainer.ranks}"
+    if inference.engine == "vllm" and len(inference.gpus) % (size := inference.vllm.tensor_parallel):
+        yield ("inference", "gpus"), f"must name a multiple of inference.vllm.tensor_parallel = {size} GPUs"
+
+
+def _is_local(url: str) -> bool:
+    return is_loopback(urlsplit(url).hostname or "")
 
 
 def _endpoints(config: Config) -> Iterator[Problem]:

@@ -108,6 +108,7 @@ class LossConfig(Table, frozen=True, kw_only=True):
 
 class TrainerConfig(Table, frozen=True, kw_only=True):
     ranks: Positive = 1
+    gpus: list[Count] = []
     lr: AtLeastZero = 1e-6
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     weight_decay: AtLeastZero = 0.0
@@ -117,14 +118,24 @@ class TrainerConfig(Table, frozen=True, kw_only=True):
     loss: LossConfig = field(default_factory=LossConfig)
 
 
+class VllmConfig(Table, frozen=True, kw_only=True):
+    command: Name | None = None
+    tensor_parallel: Positive = 1
+    args: list[str] = []
+    env: dict[str, str] = {}
+
+
 class InferenceConfig(Table, frozen=True, kw_only=True):
     engine: Literal["embedded", "vllm"] = "embedded"
     workers: Count = 1
     urls: list[str] = []
+    dns: list[str] = []
+    gpus: list[Count] = []
     weights: Literal["files", "broadcast"] = "files"
     host: Name = "127.0.0.1"
     port: Port = 0
     cache_tokens: Positive | None = None
+    vllm: VllmConfig = field(default_factory=VllmConfig)
 
 
 class OrchestratorConfig(Table, frozen=True, kw_only=True):

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-import xxhash
 from torch import Tensor
 
 from paceline.config.schema import ModelConfig
@@ -16,7 +15,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 def pick_device(gpu_index: int) -> torch.device:
-    """A GPU if there are any; a negative index counts from the last."""
+    """A GPU if there are any."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", gpu_index % torch.cuda.device_count())
@@ -53,10 +52,6 @@ def weight_tensors(model: torch.nn.Module) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor))
     return {name: tensor.detach() for name, tensor in first_names.values()}
-
-
-def checksum(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
 def _require_plain_attention(config: Any) -> None:

@@ -35,6 +35,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
         self.status = self.path / "status.json"
+        self.settings = self.path / "settings.json"
         self.groups = self.path / "groups"
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"

@@ -11,7 +11,7 @@ import psutil
 from paceline.runfolder.files import write_atomically
 from paceline.runfolder.layout import RunFolder
 
-Role = Literal["orchestrator", "runner", "worker", "trainer"]
+Role = Literal["orchestrator", "runner", "worker", "trainer", "sender"]
 
 
 class Registration(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,10 +21,16 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     started_at: float
     url: str | None = None
     samples_address: str | None = None
+    index: int | None = None
 
 
 def register(
-    folder: RunFolder, role: Role, *, url: str | None = None, samples_address: str | None = None
+    folder: RunFolder,
+    role: Role,
+    *,
+    url: str | None = None,
+    samples_address: str | None = None,
+    index: int | None = None,
 ) -> None:
     entry = Registration(
         role=role,
@@ -33,6 +39,7 @@ def register(
         started_at=psutil.Process().create_time(),
         url=url,
         samples_address=samples_address,
+        index=index,
     )
     write_atomically(_file(folder, entry), msgspec.json.encode(entry), durable=False)
 

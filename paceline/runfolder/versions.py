@@ -1,7 +1,5 @@
 """Published weights. A version is a Hugging Face folder plus a manifest, committed by one rename."""
 
-import hashlib
-
 import msgspec
 
 from paceline.runfolder.files import numbered_folders
@@ -42,6 +40,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     digest: str
     probe: Probe
     result: StepResult
+    stepped_at: float = 0.0
 
 
 def newest_version(folder: RunFolder) -> int:
@@ -55,8 +54,3 @@ def newest_checkpoint(folder: RunFolder) -> int:
 
 def read_manifest(folder: RunFolder, version: int) -> Manifest:
     return msgspec.json.decode((folder.version(version) / MANIFEST).read_bytes(), type=Manifest)
-
-
-def weights_digest(checksums: dict[str, str]) -> str:
-    """One digest for a model, from a checksum of each tensor by name."""
-    return hashlib.sha256(msgspec.json.encode(checksums, order="sorted")).hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 
 import msgspec
 import pytest
@@ -9,12 +10,13 @@ import torch
 from aiohttp import web
 
 from inference.client import http_session
-from orchestrator.daemon.fleet import Fleet
+from orchestrator.fleet.fleet import Fleet
 from paceline.config.schema import Config
-from paceline.models.loading import checksum, load_model, weight_tensors
+from paceline.models.checksums import checksum, weights_digest
+from paceline.models.loading import load_model, weight_tensors
 from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder
-from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult, weights_digest
+from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.workers import embedded_worker, eventually
 
@@ -31,11 +33,11 @@ def publish(folder, version, probe_error=0.0):
 
 
 @contextlib.asynccontextmanager
-async def fleet_of(folder, model, *clients, max_length=64):
+async def fleet_of(folder, model, *clients, max_length=64, **inference):
     settings = {
         "run": {"dir": str(folder.path)},
         "model": {"name": str(model), "max_length": max_length},
-        "inference": {"urls": [client.url for client in clients]},
+        "inference": {"urls": [client.url for client in clients]} | inference,
     }
     folder.claim(config := msgspec.convert(settings, Config))
     async with http_session() as http:
@@ -57,7 +59,8 @@ async def failure(task):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.fleet.fleet._LOOK_EVERY_S", 0.05)
     return RunFolder(tmp_path)
 
 
@@ -75,19 +78,132 @@ async def test_one_worker_stays_on_the_lease_while_the_other_moves_on(folder, ti
             assert fleet.admission_version == 2
 
 
-async def test_a_worker_that_acks_an_update_without_applying_it_is_caught(folder, tiny_model):
-    @web.middleware
-    async def ignore_loads(request, handler):
-        return web.json_response({}) if request.path == "/collective_rpc" else await handler(request)
+def faulty(answers):
+    """Answers the routes and RPC methods in `answers` itself. The test may change them as it goes."""
 
+    @web.middleware
+    async def middleware(request, handler):
+        name = (await request.json())["method"] if request.path == "/collective_rpc" else request.path
+        if name not in answers:
+            return await handler(request)
+        return web.json_response({"results": [None]}, status=answers[name])
+
+    return middleware
+
+
+@pytest.mark.parametrize(
+    ("always", "ignored", "message"),
+    [
+        ({}, "paceline_load", "got other weights"),
+        ({"paceline_facts": 500}, "reload_weights", "did not change"),
+    ],
+    ids=["with our extension", "as plain vLLM"],
+)
+async def test_a_worker_that_acks_an_update_without_applying_it_is_caught(
+    folder, tiny_model, always, ignored, message
+):
+    answers = dict(always)
     async with (
-        embedded_worker(tiny_model, middleware=ignore_loads) as (client, _),
+        embedded_worker(tiny_model, middleware=faulty(answers)) as (client, _),
         fleet_of(folder, tiny_model, client) as (fleet, task),
     ):
         publish(folder, 1)
+        publish(folder, 2)
         fleet.aim(1, None)
-        assert "holds other weights" in await failure(task)
+        await eventually(lambda: fleet.serving)
+        answers[ignored] = 200
+        fleet.aim(2, None)
+        assert message in await failure(task)
         assert not fleet.serving and await client.is_paused()
+
+
+async def test_a_failed_load_takes_out_only_that_worker_and_holds_up_no_lease(folder, tiny_model):
+    answers = {"paceline_load": 500}
+    async with (
+        embedded_worker(tiny_model, middleware=faulty(answers)) as (broken, _),
+        embedded_worker(tiny_model) as (sound, _),
+        fleet_of(folder, tiny_model, broken, sound) as (fleet, _),
+    ):
+        for newest, lease in ((1, None), (2, None), (2, 1)):
+            publish(folder, newest)
+            fleet.aim(newest, lease)
+            await eventually(lambda: fleet.serving == {sound.url: lease or newest})  # noqa: B023
+        await eventually(lambda: fleet.fault)
+        assert await broken.is_paused()
+        answers.clear()
+        await eventually(lambda: sorted(fleet.serving.values()) == [1, 2])
+
+
+async def test_a_version_is_in_use_while_a_slow_worker_reads_it(folder, tiny_model):
+    may_go_on = asyncio.Event()
+
+    @web.middleware
+    async def slow(request, handler):
+        if b"paceline_stage" in await request.read():
+            await may_go_on.wait()
+        return await handler(request)
+
+    async with (
+        embedded_worker(tiny_model, middleware=slow) as (client, _),
+        fleet_of(folder, tiny_model, client) as (fleet, _),
+    ):
+        fleet.aim(0, None)
+        await eventually(lambda: fleet.serving)
+        for version in (1, 2):
+            publish(folder, version)
+            fleet.aim(version, None)
+            await eventually(lambda: fleet.versions_in_use)
+        assert (fleet.versions_in_use, fleet.serving) == (
+            {1},
+            {client.url: 0},
+        ) and not await client.is_paused()
+        may_go_on.set()
+        await eventually(lambda: fleet.serving == {client.url: 2} and not fleet.versions_in_use)
+
+
+async def test_workers_follow_dns_and_one_under_two_names_counts_once(folder, tiny_model, monkeypatch):
+    addresses, real = [], socket.getaddrinfo
+
+    def scripted_dns(host, *rest, **options):
+        if host != "workers.test":
+            return real(host, *rest, **options)
+        if not addresses:
+            raise socket.gaierror("no such name")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (each, 0)) for each in addresses]
+
+    monkeypatch.setattr(socket, "getaddrinfo", scripted_dns)
+    monkeypatch.setattr("orchestrator.fleet.discovery._RESOLVE_EVERY_S", 0.05)
+    async with embedded_worker(tiny_model) as (client, _):
+        service, alias = (client.url.replace("127.0.0.1", name) for name in ("workers.test", "localhost"))
+        async with fleet_of(folder, tiny_model, dns=[service]) as (fleet, _):
+            publish(folder, 1)
+            fleet.aim(1, None)
+            await eventually(lambda: "no such name" in (fleet.fault or ""))
+            addresses[:] = ["127.0.0.1"]
+            await eventually(lambda: fleet.serving == {client.url: 1})
+            addresses[:] = ["127.0.0.1", "localhost"]
+            await eventually(lambda: "already in use" in (fleet.fault or ""))
+            addresses[:] = ["localhost"]
+            await eventually(lambda: fleet.serving == {alias: 1})
+
+
+@pytest.mark.parametrize(
+    ("answers", "weights", "remedy"),
+    [
+        ({"/weight_info": 404}, "files", "VLLM_SERVER_DEV_MODE=1"),
+        ({"/inference/v1/generate": 403}, "files", "--enable-scale-out"),
+        ({"/v1/models": 401}, "files", "VLLM_API_KEY"),
+        ({"paceline_facts": 500}, "broadcast", "--worker-extension-cls inference.vllm.extension.Extension"),
+    ],
+)
+async def test_a_missing_route_is_refused_with_its_flag(folder, tiny_model, answers, weights, remedy):
+    async with (
+        embedded_worker(tiny_model, middleware=faulty(answers)) as (client, engine),
+        fleet_of(folder, tiny_model, client, weights=weights) as (fleet, task),
+    ):
+        fleet.aim(0, None)
+        assert remedy in await failure(task)
+        assert engine.label == "default"
 
 
 async def test_a_worker_that_computes_other_logprobs_is_caught(folder, tiny_model):
@@ -115,7 +231,7 @@ async def test_a_worker_left_in_the_middle_of_an_update_is_loaded_afresh(folder,
     [
         ("0123abcd-4", None, 64, "belongs to another run"),
         ("default", "org/other", 64, "model.name is org/other"),
-        ("default", None, 4096, "has a context of 2048 tokens"),
+        ("default", None, 4096, "--max-model-len 4096"),
     ],
 )
 async def test_an_unsuitable_worker_is_refused_untouched(

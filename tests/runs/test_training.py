@@ -8,7 +8,8 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.models import plain_logprobs, plain_model
+from tests.support.exactness import assert_exact_with_updates_in_flight, finish_keeping_models, fresh_logprobs
+from tests.support.models import plain_model
 from tests.support.runs import Run, assert_accounted_for, paceline, turns_of
 
 STEPS = 8
@@ -32,26 +33,13 @@ def finished(tmp_path_factory, tiny_model):
         "trainer.lr=1e-3",
     ]
     with Run(home, tiny_model, *settings) as run:
-        process = run.start()
-        run.keep_versions(process, home / "versions")
-        assert process.returncode == 0, run.output()
-    run.models = {0: plain_model(tiny_model)}
-    run.models |= {int(path.name): plain_model(path) for path in (home / "versions").iterdir()}
+        finish_keeping_models(run, tiny_model)
     return run
 
 
-@torch.no_grad()
 def test_every_logprob_is_that_of_its_recorded_version(finished):
-    turns = [turn for group in finished.groups() for turn in turns_of(group)]
-    assert {turn["temperature"] for turn in turns} == {0.6, 1.3}
-    assert any(len(set(turn["versions"])) > 1 for turn in turns), "no update landed inside a reply"
-    for turn in turns:
-        recorded, versions = torch.tensor(turn["logprobs"]), torch.tensor(turn["versions"])
-        for version in set(turn["versions"]):
-            fresh = _fresh(finished, version, turn)
-            torch.testing.assert_close(
-                recorded[versions == version], fresh[versions == version], atol=2e-4, rtol=0
-            )
+    assert {turn["temperature"] for group in finished.groups() for turn in turns_of(group)} == {0.6, 1.3}
+    assert_exact_with_updates_in_flight(finished)
 
 
 @torch.no_grad()
@@ -60,11 +48,9 @@ def test_neighbouring_versions_can_be_told_apart(finished):
         (turn for group in finished.groups() for turn in turns_of(group)), key=lambda t: len(t["token_ids"])
     )
     for version in range(STEPS):
-        assert (_fresh(finished, version, turn) - _fresh(finished, version + 1, turn)).abs().max() > 1e-2
-
-
-def _fresh(run, version, turn):
-    return plain_logprobs(run.models[version], turn["prompt_ids"], turn["token_ids"], turn["temperature"])
+        assert (
+            fresh_logprobs(finished, version, turn) - fresh_logprobs(finished, version + 1, turn)
+        ).abs().max() > 1e-2
 
 
 def test_groups_are_accounted_for_and_mixed_by_weight(finished):

@@ -16,7 +16,7 @@ SIZES = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 8,
+    "head_dim": 32,  # the least that vLLM takes on a CPU
     "max_position_embeddings": 4096,
     "initializer_range": 0.2,  # far from uniform, so that other weights give other logprobs
     "tie_word_embeddings": True,

@@ -1,0 +1,109 @@
+"""vLLM's routes for weight updates, with the calls that our extension adds to it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from inference.engine.engine import Engine
+from inference.protocol import Invitation
+from inference.serving import json_reply, read_body
+from paceline.models.checksums import checksum
+
+
+class _Label(msgspec.Struct):
+    new_version: str
+
+
+class _Rpc(msgspec.Struct):
+    method: str
+    kwargs: dict[str, str] = {}
+
+
+class _Init(msgspec.Struct):
+    init_info: Invitation
+
+
+class _UpdateInfo(msgspec.Struct):
+    abandon: bool = False
+
+
+class _Update(msgspec.Struct):
+    update_info: _UpdateInfo
+
+
+def weight_routes(engine: Engine) -> list[web.RouteDef]:
+    weights, receiver = engine.weights, engine.weights.receiver
+    is_updating = False
+
+    def load(weights_path: str) -> None:
+        engine.scheduler.forget_cache()
+        weights.load(weights_path)
+
+    methods: dict[str, Callable[..., Any]] = {
+        "reload_weights": load,
+        "paceline_load": load,
+        "paceline_stage": lambda weights_path: {"is_ready": receiver.stage(weights_path)},
+        "paceline_facts": lambda: receiver.facts(engine.model.device, takes_broadcast=True),
+        "paceline_holdings": lambda: receiver.holdings(weights.tensors.items()),
+    }
+
+    def collective_rpc(rpc: _Rpc) -> Any:
+        return {"results": [methods[rpc.method](**rpc.kwargs)]}
+
+    def update_weight_version(label: _Label) -> None:
+        engine.label = label.new_version
+
+    def weight_checker(_: Any) -> Any:
+        return {"checksums": {name: checksum(tensor) for name, tensor in weights.tensors.items()}}
+
+    def init_weight_transfer_engine(init: _Init) -> None:
+        receiver.join(init.init_info, 0, engine.model.device)
+
+    def start_weight_update(_: Any) -> None:
+        nonlocal is_updating
+        if is_updating:
+            raise RuntimeError("a weight update is already open")
+        is_updating = True
+
+    def update_weights(update: _Update) -> None:
+        nonlocal is_updating
+        was_updating, is_updating = is_updating, False  # as in vLLM, an error ends the update
+        if not was_updating or update.update_info.abandon:
+            raise RuntimeError("no weight update is open")
+        engine.scheduler.forget_cache()
+        weights.receive(receiver.from_broadcast())
+        is_updating = True
+
+    def finish_weight_update(_: Any) -> None:
+        nonlocal is_updating
+        if not is_updating:
+            raise RuntimeError("no weight update is open")
+        is_updating = False
+
+    def between_passes(command: Callable[[Any], Any], body: Any = Any) -> web.RouteDef:
+        async def handle(http: web.Request) -> web.Response:
+            result = await asyncio.wrap_future(engine.call(command, await read_body(http, body)))
+            return json_reply(result or {})
+
+        return web.post(f"/{command.__name__}", handle)
+
+    async def weight_info(http: web.Request) -> web.Response:
+        return json_reply({"weight_version": engine.label})
+
+    async def get_world_size(http: web.Request) -> web.Response:
+        return json_reply({"world_size": 1})
+
+    return [
+        between_passes(collective_rpc, _Rpc),
+        between_passes(update_weight_version, _Label),
+        between_passes(weight_checker),
+        between_passes(init_weight_transfer_engine, _Init),
+        between_passes(start_weight_update),
+        between_passes(update_weights, _Update),
+        between_passes(finish_weight_update),
+        web.get("/weight_info", weight_info),
+        web.get("/get_world_size", get_world_size),
+    ]

@@ -1,0 +1,105 @@
+"""Broadcasts published versions to workers: `python -m inference.sender CONFIG`.
+
+It runs beside the trainer, so the files that it sends are still in the page cache. As a process of its own
+it can send any version that is kept, and a worker that dies in a collective cannot take the trainer along.
+"""
+
+import asyncio
+import logging
+import signal
+import socket
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import uvloop
+from aiohttp import web
+
+from inference.protocol import Invitation, OpenChannel, SendVersion
+from inference.serving import errors_as_json, json_reply, read_body
+from inference.transfer.channel import TIMEOUT, Channel, gpu_id
+from inference.transfer.files import mapped_tensors
+from paceline.config.schema import Config
+from paceline.hub import model_folder
+from paceline.listening import listen, reachable_host
+from paceline.role import run_role
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import register
+
+log = logging.getLogger(__name__)
+
+_MAX_CHANNELS = 256  # those of workers that have left are the oldest
+
+
+class Sender:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        self._threads = ThreadPoolExecutor(32)
+        self._channels: dict[str, Future[Channel]] = {}
+        self.app = web.Application(middlewares=[errors_as_json])
+        self.app.add_routes([web.post("/open", self._open), web.post("/send", self._send)])
+
+    async def _open(self, http: web.Request) -> web.Response:
+        request, host, own_gpu = (
+            await read_body(http, OpenChannel),
+            self._config.inference.host,
+            gpu_id(self._device),
+        )
+        # NCCL cannot join two ranks on one GPU.
+        on_gpu = own_gpu is not None and all(gpu not in (None, own_gpu) for gpu in request.gpus)
+        # A socket of our own, or the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port, size = listener.getsockname()[1], 1 + request.ranks
+        store = dist.TCPStore(
+            host,
+            port,
+            is_master=True,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        device = self._device if on_gpu else torch.device("cpu")
+        self._keep(request.worker, self._threads.submit(Channel, store, 0, size, device))
+        return json_reply(
+            Invitation(host=reachable_host(host).strip("[]"), port=port, size=size, on_gpu=on_gpu)
+        )
+
+    async def _send(self, http: web.Request) -> web.Response:
+        request = await read_body(http, SendVersion)
+        joining = self._channels.pop(request.worker, None)  # kept again only if the transfer ends well
+        if joining is None:
+            raise web.HTTPNotFound(reason="no channel is open to this worker")
+
+        def send() -> None:
+            joining.result().send(mapped_tensors(self._folder(request.version)))
+
+        await asyncio.wrap_future(self._threads.submit(send))
+        if request.worker not in self._channels:
+            self._keep(request.worker, joining)
+        return json_reply({})
+
+    def _keep(self, worker: str, channel: Future[Channel]) -> None:
+        self._channels[worker] = channel
+        if len(self._channels) > _MAX_CHANNELS:
+            del self._channels[next(iter(self._channels))]
+
+    def _folder(self, version: int) -> Path:
+        config = self._config
+        return RunFolder(config.run.dir).version(version) if version else model_folder(config.model.name)
+
+
+async def serve(config: Config) -> None:
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    url = await listen(
+        web.AppRunner(Sender(config).app, access_log=None), config.inference.host, 0, "inference.host"
+    )
+    register(RunFolder(config.run.dir), "sender", url=url)
+    log.info("listening at %s", url)
+    await stop.wait()
+
+
+if __name__ == "__main__":
+    run_role(lambda config: uvloop.run(serve(config)))

@@ -1,0 +1,1 @@
+"""How weights reach a worker. Both engines share it, and it needs only what vLLM's environment has."""

@@ -1,0 +1,103 @@
+"""A torch.distributed group of the sender, at rank 0, and one worker's ranks: NCCL on GPUs, else gloo.
+
+A transfer is a header that lists the tensors, then their bytes in buckets.
+"""
+
+import datetime
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+TIMEOUT = datetime.timedelta(seconds=60)
+"""For joining, and for each bucket."""
+
+_BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
+_ALIGNMENT = 16
+
+
+class _Entry(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) * getattr(torch, self.dtype).itemsize
+
+
+class Channel:
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+        """Returns once all have joined."""
+        self._device = device
+        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        self._group = backend(store, rank, size, TIMEOUT)
+
+    def send(self, tensors: dict[str, Tensor]) -> None:
+        buckets = _buckets(tensors, _BUCKET_BYTES[self._device.type])
+        header = torch.frombuffer(bytearray(msgspec.json.encode(buckets)), dtype=torch.uint8)
+        self._start(torch.tensor([len(header)], device=self._device)).wait()
+        self._start(header.to(self._device)).wait()
+        under_way = None
+        for bucket in buckets:
+            filled = self._filled(bucket, tensors)
+            if under_way:
+                under_way.wait()
+            under_way = self._start(filled)
+        if under_way:
+            under_way.wait()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def receive(self) -> Iterator[tuple[str, Tensor]]:
+        """The next bucket arrives while the caller loads this one."""
+        self._start(length := torch.zeros(1, dtype=torch.long, device=self._device)).wait()
+        self._start(header := self._buffer(int(length))).wait()
+        buckets = msgspec.json.decode(header.cpu().numpy().tobytes(), type=list[list[_Entry]])
+        # A new buffer each time, since vLLM may keep a tensor until its whole layer has come.
+        started = ((buffer := self._buffer(bucket[-1].end), self._start(buffer)) for bucket in buckets)
+        following = next(started, None)
+        for bucket in buckets:
+            assert following
+            (data, arrival), following = following, next(started, None)
+            arrival.wait()
+            for entry in bucket:
+                tensor = data[entry.start : entry.end].view(getattr(torch, entry.dtype))
+                yield entry.name, tensor.view(entry.shape)
+
+    def _filled(self, bucket: list[_Entry], tensors: dict[str, Tensor]) -> Tensor:
+        pieces = [tensors[entry.name].reshape(-1).view(torch.uint8) for entry in bucket]
+        if len(pieces) == 1:
+            return pieces[0].to(self._device)
+        buffer = self._buffer(bucket[-1].end)
+        for entry, piece in zip(bucket, pieces, strict=True):
+            buffer[entry.start : entry.end].copy_(piece)
+        return buffer
+
+    def _buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def _start(self, tensor: Tensor) -> Any:
+        return self._group.broadcast([tensor])
+
+
+def gpu_id(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _buckets(tensors: dict[str, Tensor], limit: int) -> list[list[_Entry]]:
+    """A tensor over the limit is a bucket by itself."""
+    buckets: list[list[_Entry]] = []
+    start = 0
+    for name, tensor in tensors.items():
+        if not buckets or start + tensor.nbytes > limit:
+            buckets.append([])
+            start = 0
+        buckets[-1].append(_Entry(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), start))
+        start += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    return buckets

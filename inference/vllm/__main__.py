@@ -1,0 +1,111 @@
+"""A vLLM worker: `python -m inference.vllm CONFIG INDEX [MEMORY_SHARE]`. It ends when vLLM does."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvloop
+
+from inference.client import RequestRefused, WorkerClient, WorkerUnavailable, http_session
+from inference.vllm.command import find_vllm, serve_arguments, serve_environment
+from paceline.config.schema import Config
+from paceline.listening import cannot_listen, reachable_host
+from paceline.role import Fatal, run_role
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import register, registered
+from paceline.runfolder.versions import newest_version
+
+log = logging.getLogger(__name__)
+
+_ERROR_LINE = re.compile(rb"\w*(?:Error|Exception|error): .*")
+_BAD_ARGUMENTS = 2
+
+
+class Server:
+    def __init__(self, config: Config, index: int, client: WorkerClient) -> None:
+        self._folder, self._index, self._client = RunFolder(config.run.dir), index, client
+        self._has_served = False
+        self._first_error = ""
+
+    async def run(self, command: list[str], environment: dict[str, str]) -> None:
+        stop = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+        process = await asyncio.create_subprocess_exec(
+            *command, env=environment, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT
+        )
+        assert process.stdout
+        relaying = asyncio.create_task(self._relay(process.stdout))
+        announcing = asyncio.create_task(self._announce())
+        while process.returncode is None and not stop.is_set():  # its children keep the pipe open
+            await asyncio.sleep(0.1)
+        announcing.cancel()
+        if process.returncode is None:
+            await self._hand_back_requests()
+            process.terminate()
+        await asyncio.wait([relaying], timeout=2)
+        if not stop.is_set():
+            raise self._failure(process.returncode or 0)
+
+    async def _relay(self, output: asyncio.StreamReader) -> None:
+        while chunk := await output.read(1 << 16):
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
+            if not (self._first_error or self._has_served) and (found := _ERROR_LINE.search(chunk)):
+                self._first_error = found[0].decode(errors="replace")
+
+    async def _announce(self) -> None:
+        while not await self._client.is_up():
+            await asyncio.sleep(0.25)
+        self._has_served = True
+        register(self._folder, "worker", url=self._client.url, index=self._index)
+        log.info("vLLM serves at %s", self._client.url)
+
+    async def _hand_back_requests(self) -> None:
+        """An abort returns the tokens so far, and another worker goes on from them."""
+        with contextlib.suppress(WorkerUnavailable, RequestRefused, TimeoutError):
+            await asyncio.wait_for(self._client.pause("abort"), 2)
+
+    def _failure(self, code: int) -> Exception:
+        if self._has_served or code < 0:
+            return ChildProcessError(f"vLLM ended with code {code}")
+        text = f"vLLM could not start: {self._first_error or f'it ended with code {code}'}"
+        has_ever_worked = newest_version(self._folder) or registered(self._folder, "worker")
+        return ChildProcessError(text) if has_ever_worked and code != _BAD_ARGUMENTS else Fatal(text)
+
+
+@contextlib.contextmanager
+def reserved_port(host: str, port: int) -> Iterator[int]:
+    """Bound but not listening, so vLLM can take it while the system gives it to nobody else."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            holder.bind((host, port))
+        except OSError as error:
+            raise cannot_listen(host, port, "inference.port", error) from None
+        yield holder.getsockname()[1]
+
+
+async def main(config: Config, index: int, memory_share: float | None) -> None:
+    host, first_port, vllm = config.inference.host, config.inference.port, find_vllm(config)
+    if not vllm:
+        raise Fatal("the vllm command has gone")
+    with (
+        reserved_port(host, first_port and first_port + index) as port,
+        tempfile.TemporaryDirectory(dir=RunFolder(config.run.dir).live) as scratch,
+    ):
+        command = [vllm, *serve_arguments(config, port, memory_share)]
+        async with http_session() as http:
+            server = Server(config, index, WorkerClient(http, f"http://{reachable_host(host)}:{port}"))
+            await server.run(command, serve_environment(config, Path(scratch)))
+
+
+if __name__ == "__main__":
+    share = float(sys.argv[3]) if sys.argv[3:] else None
+    run_role(lambda config: uvloop.run(main(config, int(sys.argv[2]), share)))

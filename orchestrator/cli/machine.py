@@ -1,0 +1,32 @@
+"""Checks that this machine has what the roles to be started on it need."""
+
+from collections.abc import Collection, Iterator
+
+from inference.vllm.command import VERSION, find_vllm
+from paceline.config.rules import Problem
+from paceline.config.schema import Config
+from paceline.gpus import visible_gpus
+
+
+def machine_problems(config: Config, roles: Collection[str]) -> Iterator[Problem]:
+    inference, trainer, gpus = config.inference, config.trainer, len(visible_gpus())
+    runs_vllm = "worker" in roles and inference.engine == "vllm"
+    if runs_vllm and not find_vllm(config):
+        if inference.vllm.command:
+            yield ("inference", "vllm", "command"), f"{inference.vllm.command} is not a program"
+        else:
+            yield (
+                ("inference", "engine"),
+                f"vLLM is not installed. Run `pip install vllm=={VERSION}`, "
+                "or set inference.vllm.command to the vllm program of another environment",
+            )
+    for role, table, listed in (
+        ("worker", "inference", inference.gpus),
+        ("trainer", "trainer", trainer.gpus),
+    ):
+        if role in roles and listed and max(listed) >= gpus:
+            yield (table, "gpus"), f"names GPU {max(listed)}, counting from 0, but {gpus} are visible"
+    if runs_vllm and 0 < gpus < inference.vllm.tensor_parallel:
+        yield ("inference", "vllm", "tensor_parallel"), f"is more than the {gpus} visible GPUs"
+    if "trainer" in roles and 0 < gpus < trainer.ranks:
+        yield ("trainer", "ranks"), f"is more than the {gpus} visible GPUs"

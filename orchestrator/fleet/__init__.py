@@ -1,0 +1,1 @@
+"""Finds the workers, and keeps each on the weights that it should hold."""

@@ -1,0 +1,49 @@
+"""Which workers there are: those that registered in the run folder, are named, or are found by DNS."""
+
+import asyncio
+import logging
+import socket
+from urllib.parse import urlsplit
+
+from paceline.config.schema import Config
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import registered
+from paceline.runfolder.settings import live_config
+
+log = logging.getLogger(__name__)
+
+_RESOLVE_EVERY_S = 5.0
+
+
+class Discovery:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._resolved: dict[str, set[str]] = {}
+        self.dns_fault: str | None = None
+
+    async def urls(self) -> set[str]:
+        return (await asyncio.to_thread(self._listed)).union(*self._resolved.values())
+
+    async def follow(self, service: str) -> None:
+        """While lookups fail, the last answer stands: the workers may well be there."""
+        while True:
+            try:
+                self._resolved[service], self.dns_fault = await _addresses(service), None
+            except OSError as error:
+                if not self.dns_fault:
+                    log.warning("cannot look up %s: %s", service, error)
+                self.dns_fault = f"cannot look up {service}: {error}"
+            await asyncio.sleep(_RESOLVE_EVERY_S)
+
+    def _listed(self) -> set[str]:
+        named = {url.rstrip("/") for url in live_config(self._config).inference.urls}
+        return named | {entry.url for entry in registered(self._folder, "worker") if entry.url}
+
+
+async def _addresses(service: str) -> set[str]:
+    parts = urlsplit(service.rstrip("/"))
+    found = await asyncio.to_thread(socket.getaddrinfo, parts.hostname, None, type=socket.SOCK_STREAM)
+    hosts = {str(address[0]) for *_, address in found}
+    # A pod with both kinds of address must count once.
+    hosts = {host for host in hosts if ":" not in host} or {f"[{host}]" for host in hosts}
+    return {parts._replace(netloc=f"{host}:{parts.port}" if parts.port else host).geturl() for host in hosts}

@@ -1,0 +1,94 @@
+"""The two ways for a version to reach one worker. What can be done before the pause is done before it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Protocol
+
+from inference.client import SenderClient, WorkerClient, WorkerUnavailable
+from inference.protocol import OpenChannel, RankFacts, SendVersion
+from paceline.hub import model_folder
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import registered
+
+_STAGE_POLL_S = 0.01
+_STAGE_PATIENCE_S = 1800
+_SENDER_POLL_S = 0.1
+
+Load = Callable[[], Awaitable[None]]
+
+
+class NoSender(Exception):
+    """No fault of the worker's."""
+
+
+class Transport(Protocol):
+    def prepared(
+        self, client: WorkerClient, ranks: list[RankFacts], version: int, is_fresh: bool
+    ) -> AbstractAsyncContextManager[Load]:
+        """Gives what to call once the worker is paused. `is_fresh`: nothing is known of its past."""
+
+
+class Files:
+    def __init__(self, folder: RunFolder, model_name: str) -> None:
+        self._folder, self._model_name = folder, model_name
+
+    @asynccontextmanager
+    async def prepared(
+        self, client: WorkerClient, ranks: list[RankFacts], version: int, is_fresh: bool
+    ) -> AsyncIterator[Load]:
+        path = (
+            self._folder.version(version)
+            if version
+            else await asyncio.to_thread(model_folder, self._model_name)
+        )
+        if not ranks:
+            yield lambda: client.load_weights(path)
+            return
+        deadline = asyncio.get_running_loop().time() + _STAGE_PATIENCE_S
+        while not await client.stage(path):
+            if asyncio.get_running_loop().time() > deadline:
+                raise WorkerUnavailable(f"{client.url} did not read {path} in {_STAGE_PATIENCE_S} s")
+            await asyncio.sleep(_STAGE_POLL_S)
+        yield lambda: client.load_staged(path)
+
+
+class Broadcast:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._joined: dict[str, str] = {}
+        """For each worker with an open channel, its sender's URL."""
+        self._turn = asyncio.Lock()  # one worker at a time, so none stays paused while another has the wire
+
+    @asynccontextmanager
+    async def prepared(
+        self, client: WorkerClient, ranks: list[RankFacts], version: int, is_fresh: bool
+    ) -> AsyncIterator[Load]:
+        sender = SenderClient(client.session, await self._sender_url())
+        if self._joined.pop(client.url, None) != sender.url or is_fresh:
+            wanted = OpenChannel(client.url, await client.world_size(), [rank["gpu"] for rank in ranks])
+            try:
+                invitation = await sender.open(wanted)
+            except WorkerUnavailable as error:
+                raise NoSender(f"the weight sender does not answer: {error}") from None
+            await client.join_channel(invitation)
+
+        async def load() -> None:
+            await client.start_update()
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(sender.send(SendVersion(client.url, version)))
+                    group.create_task(client.receive_update())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            await client.finish_update()
+
+        async with self._turn:
+            yield load
+        self._joined[client.url] = sender.url
+
+    async def _sender_url(self) -> str:
+        while not (found := await asyncio.to_thread(registered, self._folder, "sender")):
+            await asyncio.sleep(_SENDER_POLL_S)
+        assert found[-1].url
+        return found[-1].url

@@ -1,0 +1,131 @@
+"""Brings one worker to a version, and shows that it holds it."""
+
+import asyncio
+import contextlib
+import statistics
+import time
+from dataclasses import dataclass
+
+from inference.client import RequestRefused, WorkerClient, WorkerUnavailable
+from inference.protocol import INITIAL_LABEL, RankFacts
+from orchestrator.fleet.handshake import Greeting, check_sampling
+from orchestrator.fleet.transports import Transport
+from orchestrator.labels import RELEASED, claim, label
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.versions import Manifest, read_manifest
+
+
+class WrongWeights(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class UpdateTimes:
+    paused_s: float
+    since_step_s: float
+
+
+class Worker:
+    def __init__(self, client: WorkerClient, transport: Transport, folder: RunFolder, run_id: str) -> None:
+        self.client = client
+        self.version: int | None = None
+        """What it is shown to hold. While this is None it gets no traffic."""
+        self.loading: int | None = None
+        self.ranks: list[RankFacts] = []
+        self.fault: str | None = None
+        self.has_served = False
+        self._transport, self._folder, self._run_id = transport, folder, run_id
+        self._is_ours = False
+        self._digest: str | None = None
+        self._fingerprint: object = None
+        """Of its live tensors, when it last held `_digest`."""
+
+    async def enlist(self, greeting: Greeting, version: int) -> None:
+        """For a worker whose weights are unknown."""
+        if greeting.is_untouched:
+            await check_sampling(self.client)
+            self._digest = None
+        elif greeting.ranks and greeting.ranks[0]["takes_broadcast"]:
+            await self.client.abandon_update()
+        self._is_ours, self.loading = True, version
+        try:
+            if greeting.is_untouched and not version:
+                await self.client.set_label(label(self._run_id, 0))
+            else:
+                await self.client.set_label(claim(self._run_id))
+                await self._update(version)
+            if not greeting.is_untouched:
+                await check_sampling(self.client)
+            self.version = version
+        finally:
+            self.loading = None
+
+    async def move_to(self, version: int) -> UpdateTimes | None:
+        self.loading = version
+        try:
+            times = await self._update(version)
+            self.version = version
+            return times
+        finally:
+            self.loading = None
+
+    async def confirm(self) -> None:
+        """A worker that was restarted on the same port has the base model again."""
+        assert self.version is not None
+        if (found := await self.client.label()) != label(self._run_id, self.version):
+            raise WrongWeights(f"{self.client.url} now has the weights {found!r}")
+
+    async def release(self) -> None:
+        """Lets another run use it."""
+        if self._is_ours:
+            untouched = self.version == 0 and self._digest is None and not await self.client.is_paused()
+            await self.client.set_label(INITIAL_LABEL if untouched else RELEASED)
+
+    async def _update(self, version: int) -> UpdateTimes | None:
+        client, is_fresh = self.client, self.version is None
+        manifest = await asyncio.to_thread(read_manifest, self._folder, version) if version else None
+        if manifest and not is_fresh and manifest.digest == self._digest:
+            await client.set_label(label(self._run_id, version))  # the step changed nothing
+            return None
+        async with self._transport.prepared(client, self.ranks, version, is_fresh) as load:
+            paused_at = time.perf_counter()
+            await client.pause("abort" if is_fresh else "keep")
+            await load()
+            await self._check_weights(manifest)
+            await client.set_label(label(self._run_id, version))
+            await client.resume()
+            paused_s = time.perf_counter() - paused_at
+        if not manifest:
+            return None
+        times = UpdateTimes(paused_s, time.time() - manifest.stepped_at)
+        await self._check_probe(manifest)
+        return times
+
+    async def _check_weights(self, manifest: Manifest | None) -> None:
+        """vLLM fuses and shards tensors, so of its live ones we can only require that they change."""
+        if manifest is None:
+            self._digest = None
+            return
+        loaded = f"{self.client.url} loaded version {manifest.version}"
+        if self.ranks:
+            holdings = await self.client.holdings()
+            if not holdings or any(rank["received"] != manifest.digest for rank in holdings):
+                raise WrongWeights(f"{loaded}, but got other weights than the trainer wrote")
+            fingerprint: object = [rank["live"] for rank in holdings]
+        else:
+            fingerprint = await self.client.checksums()
+        if self._digest not in (None, manifest.digest) and fingerprint == self._fingerprint:
+            raise WrongWeights(f"{loaded}, but its weights did not change")
+        self._digest, self._fingerprint = manifest.digest, fingerprint
+
+    async def _check_probe(self, manifest: Manifest) -> None:
+        probe = manifest.probe
+        pairs = zip(await self.client.prompt_logprobs(probe.token_ids), probe.logprobs, strict=True)
+        gap = statistics.fmean(abs(theirs - ours) for theirs, ours in pairs)
+        if not gap <= probe.tolerance:
+            with contextlib.suppress(WorkerUnavailable, RequestRefused):
+                await self.client.pause("keep")  # so that its requests never return what it has sampled
+            raise WrongWeights(
+                f"{self.client.url} loaded version {manifest.version}, but its logprobs are {gap:.3g} "
+                "from the trainer's; does it compute in model.dtype?"
+            )

@@ -1,0 +1,27 @@
+"""Real workers in processes of their own, for tests to share."""
+
+import contextlib
+import subprocess
+from types import SimpleNamespace
+
+from orchestrator.processes import python_command
+from paceline.runfolder.registry import registered
+from tests.support.runs import Run, wait_until
+
+MAX_LENGTH = 512
+
+
+@contextlib.contextmanager
+def worker_and_sender(home, model, engine):
+    with Run(home, model, f"inference.engine={engine}", "inference.weights=broadcast") as run:
+        worker = run.start(command="worker")
+        wait_until(lambda: registered(run.folder, "worker") or worker.poll() is not None, seconds=600)
+        assert worker.poll() is None
+        (config,) = run.folder.live.glob("config-*.toml")
+        with subprocess.Popen(python_command("inference.sender", config)) as sender:
+            try:
+                yield SimpleNamespace(url=registered(run.folder, "worker")[0].url, folder=run.folder)
+            finally:
+                sender.kill()
+        worker.terminate()
+        assert worker.wait() == 0
