@@ -74,14 +74,13 @@ class _Client:
         body: Any = None,
         reply_type: Any = Any,
         timeout: aiohttp.ClientTimeout = _QUERY_TIMEOUT,
-        may_fail: bool = False,
     ) -> Any:
         where = f"{self.url}{route}"
         data = None if body is None else msgspec.json.encode(body)
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get("VLLM_API_KEY"):  # the variable that vLLM's server reads too
             headers["Authorization"] = f"Bearer {key}"
-        if may_fail:
+        if method == "POST" and route != GENERATE:
             headers["Connection"] = "close"  # after a 500, vLLM resets the connection's next request
         try:
             async with self.session.request(
@@ -159,7 +158,7 @@ class WorkerClient(_Client):
     async def rank_facts(self) -> list[RankFacts]:
         """Empty for a vLLM without our extension, which the next three need too."""
         try:
-            return await self._rpc("paceline_facts", RankFacts, may_fail=True)
+            return await self._rpc("paceline_facts", RankFacts)
         except WorkerFailed:
             return []
 
@@ -194,12 +193,12 @@ class WorkerClient(_Client):
         """Ends an update that was left open, if there is one. vLLM has no route for that but a failure."""
         with contextlib.suppress(WorkerFailed):
             body = {"update_info": {"abandon": True}}
-            await self._call("POST", "/update_weights", body, timeout=_LOAD_TIMEOUT, may_fail=True)
+            await self._call("POST", "/update_weights", body, timeout=_LOAD_TIMEOUT)
 
-    async def _rpc(self, method: str, result: Any = Any, may_fail: bool = False, **kwargs: str) -> list[Any]:
+    async def _rpc(self, method: str, result: Any = Any, **kwargs: str) -> list[Any]:
         """One result per rank."""
         body = {"method": method, "kwargs": kwargs}
-        reply = await self._call("POST", "/collective_rpc", body, _Results[result], _LOAD_TIMEOUT, may_fail)
+        reply = await self._call("POST", "/collective_rpc", body, _Results[result], _LOAD_TIMEOUT)
         return reply.results
 
 
