@@ -57,7 +57,7 @@ def copy_over_loopback(source, target):
 
 def median_seconds(copy, size):
     source, target, times = np.ones(size, np.uint8), np.ones(size, np.uint8), []
-    for _ in range(7):
+    for _ in range(15):
         started = time.perf_counter()
         copy(source, target)
         times.append(time.perf_counter() - started)

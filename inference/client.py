@@ -1,7 +1,8 @@
 """The one client for every worker, vLLM or embedded."""
 
-import contextlib
+import asyncio
 import os
+import time
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -9,13 +10,14 @@ import aiohttp
 import msgspec
 
 from inference.protocol import (
+    EXTENSION,
     GENERATE,
     GenerateReply,
     GenerateRequest,
-    Holdings,
     Invitation,
     ModelCard,
     OpenChannel,
+    Outcome,
     PauseMode,
     RankFacts,
     SamplingParams,
@@ -24,8 +26,10 @@ from inference.protocol import (
 
 T = TypeVar("T")
 
+_POLL_S = 0.01
+_LOAD_PATIENCE_S = 1800
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
-_LOAD_TIMEOUT = aiohttp.ClientTimeout(total=1800, sock_connect=30)
+_LOAD_TIMEOUT = aiohttp.ClientTimeout(total=_LOAD_PATIENCE_S, sock_connect=30)
 _NO_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 
@@ -51,10 +55,6 @@ class _Models(msgspec.Struct):
 
 class _Results(msgspec.Struct, Generic[T]):
     results: list[T]
-
-
-class _Staging(msgspec.Struct):
-    is_ready: bool
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -103,6 +103,9 @@ class _Client:
 class SenderClient(_Client):
     async def open(self, request: OpenChannel) -> Invitation:
         return await self._call("POST", "/open", request, Invitation)
+
+    async def prepare(self, request: SendVersion) -> None:
+        await self._call("POST", "/prepare", request, timeout=_LOAD_TIMEOUT)
 
     async def send(self, request: SendVersion) -> None:
         await self._call("POST", "/send", request, timeout=_LOAD_TIMEOUT)
@@ -156,22 +159,43 @@ class WorkerClient(_Client):
         return reply["checksums"]
 
     async def rank_facts(self) -> list[RankFacts]:
-        """Empty for a vLLM without our extension, which the next three need too."""
+        """Empty for a vLLM without our extension, which every `paceline_` call needs."""
+        # An unknown call is harmless only with one rank. Asking for the config takes many seconds.
+        if await self.world_size() > 1 and await self.extension() != EXTENSION:
+            return []
         try:
             return await self._rpc("paceline_facts", RankFacts)
         except WorkerFailed:
             return []
 
-    async def stage(self, folder: Path) -> bool:
-        """Starts reading the files, without a pause. True once every rank has."""
-        ranks = await self._rpc("paceline_stage", _Staging, weights_path=str(folder))
-        return all(rank.is_ready for rank in ranks)
+    async def extension(self) -> str:
+        info = await self._call("GET", "/server_info?config_format=json", timeout=_LOAD_TIMEOUT)
+        return info["vllm_config"]["parallel_config"]["worker_extension_cls"]
 
     async def load_staged(self, folder: Path) -> None:
-        await self._rpc("paceline_load", weights_path=str(folder))
+        await self._attempt("paceline_load", weights_path=str(folder))
 
-    async def holdings(self) -> list[Holdings]:
-        return await self._rpc("paceline_holdings", Holdings)
+    async def received(self) -> list[str | None]:
+        """For each rank, the digest of its last whole update."""
+        return [digest for (digest,) in await self._rpc("paceline_received", tuple[str | None])]
+
+    async def fingerprints(self) -> dict[int, str]:
+        """For each rank, a digest of the tensors that it computes with. Generation goes on meanwhile."""
+        found: dict[int, str] = {}
+        while True:
+            ranks = await self._rpc("paceline_fingerprint", tuple[str | None])
+            found |= {rank: digest for rank, (digest,) in enumerate(ranks) if digest}
+            if len(found) == len(ranks):
+                return found
+            await asyncio.sleep(_POLL_S)
+
+    async def stage(self, folder: Path) -> None:
+        """Has every rank read the files. Generation goes on meanwhile."""
+        deadline = time.monotonic() + _LOAD_PATIENCE_S
+        while not await self._attempt("paceline_stage", weights_path=str(folder)):
+            if time.monotonic() > deadline:
+                raise WorkerUnavailable(f"{self.url} did not read {folder} in {_LOAD_PATIENCE_S} s")
+            await asyncio.sleep(_POLL_S)
 
     async def world_size(self) -> int:
         return (await self._call("GET", "/get_world_size"))["world_size"]
@@ -179,21 +203,27 @@ class WorkerClient(_Client):
     async def join_channel(self, invitation: Invitation) -> None:
         body = {"init_info": invitation}
         await self._call("POST", "/init_weight_transfer_engine", body, timeout=_LOAD_TIMEOUT)
+        await self._attempt("paceline_outcome")
 
     async def start_update(self) -> None:
         await self._call("POST", "/start_weight_update", timeout=_LOAD_TIMEOUT)
 
     async def receive_update(self) -> None:
         await self._call("POST", "/update_weights", {"update_info": {}}, timeout=_LOAD_TIMEOUT)
+        await self._attempt("paceline_outcome")
 
     async def finish_update(self) -> None:
         await self._call("POST", "/finish_weight_update", {}, timeout=_LOAD_TIMEOUT)
 
     async def abandon_update(self) -> None:
-        """Ends an update that was left open, if there is one. vLLM has no route for that but a failure."""
-        with contextlib.suppress(WorkerFailed):
-            body = {"update_info": {"abandon": True}}
-            await self._call("POST", "/update_weights", body, timeout=_LOAD_TIMEOUT)
+        """Ends an update that was left open, if there is one."""
+        await self._rpc("paceline_abandon")
+
+    async def _attempt(self, method: str, **kwargs: str) -> bool:
+        outcomes = await self._rpc(method, Outcome, **kwargs)
+        if error := next(filter(None, (rank["error"] for rank in outcomes)), None):
+            raise WorkerFailed(f"{self.url}: {method}: {error}")
+        return all(rank["is_done"] for rank in outcomes)
 
     async def _rpc(self, method: str, result: Any = Any, **kwargs: str) -> list[Any]:
         """One result per rank."""

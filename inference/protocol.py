@@ -12,8 +12,9 @@ INITIAL_LABEL = "default"
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot carry."""
 BACKEND = "paceline"
+EXTENSION = "inference.vllm.extension.Extension"
 EXTENSION_FLAGS = {
-    "--worker-extension-cls": "inference.vllm.extension.Extension",
+    "--worker-extension-cls": EXTENSION,
     "--weight-transfer-config": f'{{"backend": "{BACKEND}"}}',
 }
 
@@ -103,11 +104,9 @@ class RankFacts(TypedDict):
     takes_broadcast: bool
 
 
-class Holdings(TypedDict):
-    received: str | None
-    """The digest of the last whole update."""
-    live: str
-    """The digest of the tensors that the rank computes with."""
+class Outcome(TypedDict):
+    error: str | None
+    is_done: bool
 
 
 class Invitation(TypedDict):
@@ -121,8 +120,8 @@ class Invitation(TypedDict):
 
 class OpenChannel(msgspec.Struct):
     worker: str
-    ranks: Annotated[int, Meta(ge=1)]
     gpus: list[str | None]
+    """One entry per rank."""
 
 
 class SendVersion(msgspec.Struct):

@@ -5,16 +5,18 @@ it can send any version that is kept, and a worker that dies in a collective can
 """
 
 import asyncio
+import functools
 import logging
+import mmap
 import signal
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import uvloop
 from aiohttp import web
+from torch import Tensor
 
 from inference.protocol import Invitation, OpenChannel, SendVersion
 from inference.serving import errors_as_json, json_reply, read_body
@@ -38,8 +40,21 @@ class Sender:
         self._device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self._threads = ThreadPoolExecutor(32)
         self._channels: dict[str, Future[Channel]] = {}
+        self._tensors = functools.lru_cache(maxsize=1)(self._read)
         self.app = web.Application(middlewares=[errors_as_json])
-        self.app.add_routes([web.post("/open", self._open), web.post("/send", self._send)])
+        self.app.add_routes(
+            [
+                web.post("/prepare", self._prepare),
+                web.post("/open", self._open),
+                web.post("/send", self._send),
+            ]
+        )
+
+    async def _prepare(self, http: web.Request) -> web.Response:
+        await asyncio.wrap_future(
+            self._threads.submit(self._tensors, (await read_body(http, SendVersion)).version)
+        )
+        return json_reply({})
 
     async def _open(self, http: web.Request) -> web.Response:
         request, host, own_gpu = (
@@ -51,7 +66,7 @@ class Sender:
         on_gpu = own_gpu is not None and all(gpu not in (None, own_gpu) for gpu in request.gpus)
         # A socket of our own, or the store would listen on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port, size = listener.getsockname()[1], 1 + request.ranks
+        port, size = listener.getsockname()[1], 1 + len(request.gpus)
         store = dist.TCPStore(
             host,
             port,
@@ -73,7 +88,11 @@ class Sender:
             raise web.HTTPNotFound(reason="no channel is open to this worker")
 
         def send() -> None:
-            joining.result().send(mapped_tensors(self._folder(request.version)))
+            try:
+                joining.result().send(self._tensors(request.version))
+            except Exception:
+                _close(joining)
+                raise
 
         await asyncio.wrap_future(self._threads.submit(send))
         if request.worker not in self._channels:
@@ -81,13 +100,26 @@ class Sender:
         return json_reply({})
 
     def _keep(self, worker: str, channel: Future[Channel]) -> None:
+        if worker in self._channels or len(self._channels) >= _MAX_CHANNELS:
+            dropped = worker if worker in self._channels else next(iter(self._channels))
+            self._threads.submit(_close, self._channels.pop(dropped))
         self._channels[worker] = channel
-        if len(self._channels) > _MAX_CHANNELS:
-            del self._channels[next(iter(self._channels))]
 
-    def _folder(self, version: int) -> Path:
+    def _read(self, version: int) -> dict[str, Tensor]:
         config = self._config
-        return RunFolder(config.run.dir).version(version) if version else model_folder(config.model.name)
+        tensors = mapped_tensors(
+            RunFolder(config.run.dir).version(version) if version else model_folder(config.model.name)
+        )
+        for tensor in tensors.values():
+            tensor.reshape(-1).view(torch.uint8)[
+                :: mmap.PAGESIZE
+            ].max()  # page faults now, not during a pause
+        return tensors
+
+
+def _close(joining: Future[Channel]) -> None:
+    if not joining.exception():
+        joining.result().close()
 
 
 async def serve(config: Config) -> None:

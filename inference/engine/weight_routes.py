@@ -8,9 +8,11 @@ import msgspec
 from aiohttp import web
 
 from inference.engine.engine import Engine
-from inference.protocol import Invitation
+from inference.protocol import Invitation, Outcome
 from inference.serving import json_reply, read_body
 from paceline.models.checksums import checksum
+
+_DONE = Outcome(error=None, is_done=True)
 
 
 class _Label(msgspec.Struct):
@@ -26,28 +28,28 @@ class _Init(msgspec.Struct):
     init_info: Invitation
 
 
-class _UpdateInfo(msgspec.Struct):
-    abandon: bool = False
-
-
-class _Update(msgspec.Struct):
-    update_info: _UpdateInfo
-
-
 def weight_routes(engine: Engine) -> list[web.RouteDef]:
     weights, receiver = engine.weights, engine.weights.receiver
     is_updating = False
 
-    def load(weights_path: str) -> None:
+    def load(weights_path: str) -> Outcome:
         engine.scheduler.forget_cache()
         weights.load(weights_path)
+        return _DONE
+
+    def abandon() -> None:
+        nonlocal is_updating
+        is_updating = False
 
     methods: dict[str, Callable[..., Any]] = {
         "reload_weights": load,
         "paceline_load": load,
-        "paceline_stage": lambda weights_path: {"is_ready": receiver.stage(weights_path)},
+        "paceline_stage": lambda weights_path: Outcome(error=None, is_done=receiver.stage(weights_path)),
+        "paceline_outcome": lambda: _DONE,  # with one rank, a failure can simply raise
+        "paceline_abandon": abandon,
         "paceline_facts": lambda: receiver.facts(engine.model.device, takes_broadcast=True),
-        "paceline_holdings": lambda: receiver.holdings(weights.tensors.items()),
+        "paceline_received": lambda: [receiver.received],
+        "paceline_fingerprint": lambda: [receiver.fingerprint(weights.tensors.items())],
     }
 
     def collective_rpc(rpc: _Rpc) -> Any:
@@ -68,10 +70,10 @@ def weight_routes(engine: Engine) -> list[web.RouteDef]:
             raise RuntimeError("a weight update is already open")
         is_updating = True
 
-    def update_weights(update: _Update) -> None:
+    def update_weights(_: Any) -> None:
         nonlocal is_updating
         was_updating, is_updating = is_updating, False  # as in vLLM, an error ends the update
-        if not was_updating or update.update_info.abandon:
+        if not was_updating:
             raise RuntimeError("no weight update is open")
         engine.scheduler.forget_cache()
         weights.receive(receiver.from_broadcast())
@@ -102,7 +104,7 @@ def weight_routes(engine: Engine) -> list[web.RouteDef]:
         between_passes(weight_checker),
         between_passes(init_weight_transfer_engine, _Init),
         between_passes(start_weight_update),
-        between_passes(update_weights, _Update),
+        between_passes(update_weights),
         between_passes(finish_weight_update),
         web.get("/weight_info", weight_info),
         web.get("/get_world_size", get_world_size),

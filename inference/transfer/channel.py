@@ -5,6 +5,7 @@ A transfer is a header that lists the tensors, then their bytes in buckets.
 
 import datetime
 import math
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 TIMEOUT = datetime.timedelta(seconds=60)
 """For joining, and for each bucket."""
 
-_BUCKET_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
+_BUCKET_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 _ALIGNMENT = 16
 
 
@@ -35,8 +36,16 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
         """Returns once all have joined."""
         self._device = device
-        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        self._group = backend(store, rank, size, TIMEOUT)
+        self._group: Any = (
+            _nccl(store, rank, size)
+            if device.type == "cuda"
+            else dist.ProcessGroupGloo(store, rank, size, TIMEOUT)
+        )
+        self._start(self._buffer(1)).wait()  # NCCL connects on first use, which must not be during a pause
+
+    def close(self) -> None:
+        if self._device.type == "cuda":
+            self._group.abort()  # the other side may be dead, and NCCL would wait for it
 
     def send(self, tensors: dict[str, Tensor]) -> None:
         buckets = _buckets(tensors, _BUCKET_BYTES[self._device.type])
@@ -88,6 +97,21 @@ class Channel:
 
 def gpu_id(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _nccl(store: dist.Store, rank: int, size: int) -> Any:
+    """By default, torch ends the whole process when a peer dies. These are read as a group is made."""
+    wanted = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    before = {name: os.environ.get(name) for name in wanted}
+    os.environ.update(wanted)
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, TIMEOUT)  # type: ignore[call-arg, arg-type, unused-ignore]
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _buckets(tensors: dict[str, Tensor], limit: int) -> list[list[_Entry]]:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from inference.protocol import Holdings, Invitation, RankFacts
+from inference.protocol import Invitation, RankFacts
 from inference.transfer.channel import TIMEOUT, Channel, gpu_id
 from inference.transfer.files import mapped_tensors
 from paceline.models.checksums import checksum, weights_digest
@@ -20,7 +20,8 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 class Receiver:
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex
-        self._received: str | None = None
+        self.received: str | None = None
+        self._fingerprint: Future[str] | None = None
         self._reader = ThreadPoolExecutor(1)
         self._staged: dict[str, Future[tuple[dict[str, Tensor], str]]] = {}
         self._channel: Channel | None = None
@@ -28,8 +29,15 @@ class Receiver:
     def facts(self, device: torch.device, takes_broadcast: bool) -> RankFacts:
         return RankFacts(id=self._id, gpu=gpu_id(device), takes_broadcast=takes_broadcast)
 
-    def holdings(self, live: NamedTensors) -> Holdings:
-        return Holdings(received=self._received, live=_digest(live))
+    def fingerprint(self, live: NamedTensors) -> str | None:
+        """A digest of the model's own tensors, made in the background. None until it is ready."""
+        if self._fingerprint is None:
+            self._fingerprint = self._reader.submit(_digest, list(live))
+            self._staged = {}  # unmapping is slow, so it has waited until after the pause
+        if not self._fingerprint.done():
+            return None
+        done, self._fingerprint = self._fingerprint, None
+        return done.result()
 
     def stage(self, folder: str) -> bool:
         """Reads the files in the background, while generation goes on. True once they are read."""
@@ -43,11 +51,10 @@ class Receiver:
 
     def from_files(self, folder: str) -> Iterator[tuple[str, Tensor]]:
         self.stage(folder)
-        self._received = None
-        tensors, digest = self._staged.pop(folder).result()
+        self.received = self._fingerprint = None
+        tensors, digest = self._staged[folder].result()
         yield from tensors.items()
-        self._received = digest
-        self._reader.submit(tensors.clear)  # unmapping is slow, and need not hold up the worker
+        self.received = digest
 
     def join(self, invitation: Invitation, rank: int, device: torch.device) -> None:
         self.leave()
@@ -56,16 +63,19 @@ class Receiver:
         self._channel = Channel(store, 1 + rank, invitation["size"], wire_device)
 
     def leave(self) -> None:
+        if self._channel:
+            self._channel.close()
         self._channel = None
 
     def from_broadcast(self) -> Iterator[tuple[str, Tensor]]:
         if self._channel is None:
             raise RuntimeError("no sender has been joined")
-        self._received, checksums = None, {}
+        self.received = self._fingerprint = None
+        checksums = {}
         for name, tensor in self._channel.receive():
             checksums[name] = checksum(tensor)
             yield name, tensor
-        self._received = weights_digest(checksums)
+        self.received = weights_digest(checksums)
 
 
 def _read(folder: str) -> tuple[dict[str, Tensor], str]:

@@ -1,5 +1,12 @@
-"""Runs inside vLLM's workers, by `--worker-extension-cls`. Importing it registers our transfer backend."""
+"""Runs inside vLLM's workers, by `--worker-extension-cls`. Importing it registers our transfer backend.
 
+No call raises. vLLM stops reading replies at the first rank that fails, and the other ranks' replies would
+then answer the wrong calls for good. So failures come back as values.
+"""
+
+import contextlib
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +18,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
-from inference.protocol import BACKEND, Holdings, Invitation, RankFacts
+from inference.protocol import BACKEND, Invitation, Outcome, RankFacts
 from inference.transfer.receiver import Receiver
 
 _receiver = Receiver()
@@ -24,14 +31,26 @@ class Extension:
         transfer = self.vllm_config.weight_transfer_config
         return _receiver.facts(self.device, takes_broadcast=bool(transfer and transfer.backend == BACKEND))
 
-    def paceline_stage(self, weights_path: str) -> dict[str, bool]:
-        return {"is_ready": _receiver.stage(weights_path)}
+    def paceline_stage(self, weights_path: str) -> Outcome:
+        return _attempt(lambda: _receiver.stage(weights_path))
 
-    def paceline_load(self: Any, weights_path: str) -> None:
-        self.reload_weights(weights_iterator=_receiver.from_files(weights_path))
+    def paceline_load(self: Any, weights_path: str) -> Outcome:
+        return _attempt(lambda: self.reload_weights(weights_iterator=_receiver.from_files(weights_path)))
 
-    def paceline_holdings(self: Any) -> Holdings:
-        return _receiver.holdings(self.get_model().named_parameters())
+    def paceline_outcome(self: Any) -> Outcome:
+        """Of the backend's last call."""
+        return self.weight_transfer_engine.outcome
+
+    def paceline_abandon(self: Any) -> None:
+        """Ends an update that was left open. Only an error makes vLLM do that."""
+        with contextlib.suppress(RuntimeError):
+            self.update_weights({"abandon": True})
+
+    def paceline_received(self) -> list[str | None]:
+        return [_receiver.received]
+
+    def paceline_fingerprint(self: Any) -> list[str | None]:
+        return [_receiver.fingerprint(self.get_model().named_parameters())]
 
 
 @dataclass
@@ -49,6 +68,7 @@ class _UpdateInfo(WeightTransferUpdateInfo):
 
 class _Backend(WeightTransferEngine):
     init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
+    outcome = Outcome(error=None, is_done=True)
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         parallel = self.parallel_config
@@ -56,21 +76,29 @@ class _Backend(WeightTransferEngine):
         invitation = Invitation(
             host=init_info.host, port=init_info.port, size=init_info.size, on_gpu=init_info.on_gpu
         )
-        _receiver.join(invitation, rank, self.device)
+        self.outcome = _attempt(lambda: _receiver.join(invitation, rank, self.device))
 
     def start_weight_update(self) -> None:
         start_reload(self.model)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         if update_info.abandon:
-            raise RuntimeError("Paceline abandons an unfinished update")  # an error is what makes vLLM end it
-        self.model.load_weights(_receiver.from_broadcast())
+            raise RuntimeError("abandoned")
+        self.outcome = _attempt(lambda: self.model.load_weights(_receiver.from_broadcast()))
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
         _receiver.leave()
+
+
+def _attempt(work: Callable[[], object]) -> Outcome:
+    try:
+        return Outcome(error=None, is_done=work() is not False)
+    except Exception as error:
+        traceback.print_exc()
+        return Outcome(error=f"{type(error).__name__}: {error}", is_done=False)
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, _Backend)

@@ -5,6 +5,7 @@ import logging
 import random
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -41,7 +42,14 @@ class Sampled:
 
 
 class Router:
-    def __init__(self, http: aiohttp.ClientSession, run_id: str, stop_ids: list[int]) -> None:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        run_id: str,
+        stop_ids: list[int],
+        on_failure: Callable[[str], None] = lambda url: None,
+    ) -> None:
+        self._on_failure = on_failure
         self._http, self._run_id, self._stop_ids = http, run_id, stop_ids
         self._versions: dict[str, int] = {}
         self._changed = asyncio.Event()
@@ -85,6 +93,7 @@ class Router:
                     continue
                 if (delay := next(delays, None)) is None:
                     raise
+                self._on_failure(url)
                 log.debug("trying again in %s s: %s", delay, error)
                 with clock.stopped():
                     await asyncio.sleep(delay)
@@ -101,9 +110,8 @@ class Router:
 
     def _load(self, url: str) -> tuple[int, float]:
         """Groups count too, as they come back after their tools. Chance keeps runners from choosing alike."""
-        return len(self._requests.get(url, ())) + sum(
-            lane.url == url for lane in self._lanes
-        ), random.random()
+        groups = sum(lane.url == url for lane in self._lanes)
+        return len(self._requests.get(url, ())) + groups, random.random()
 
     async def _request(self, url: str, token_ids: list[int], params: SamplingParams) -> Choice:
         salt = label(self._run_id, self._versions[url])  # no cached prefix is shared between versions
@@ -113,11 +121,21 @@ class Router:
             async with asyncio.timeout(None) as handle:
                 on_worker.add(handle)
                 try:
-                    return (await WorkerClient(self._http, url).generate(request)).choices[0]
+                    choice = (await WorkerClient(self._http, url).generate(request)).choices[0]
+                    await self._until_checked(url, choice)
+                    return choice
                 finally:
                     on_worker.discard(handle)
         except TimeoutError:
             raise WorkerUnavailable(f"{url} was taken out of service") from None
+
+    async def _until_checked(self, url: str, choice: Choice) -> None:
+        """A worker samples from new weights before it has passed its checks. A failure cancels us."""
+        newest = max(
+            (version_of(span.version, self._run_id) or 0 for span in choice.weight_versions or ()), default=0
+        )
+        while self._versions.get(url, -1) < newest:
+            await self._changed.wait()
 
     def _keep(self, choice: Choice, sampled: Sampled, lane: Lane, url: str) -> None:
         """Trusts the worker's labels over our table, which may lag behind a restart."""

@@ -137,7 +137,10 @@ class Daemon:
                 steps = "step" if self._failed_steps == 1 else f"{self._failed_steps} steps"
                 raise Fatal(f"every episode of the last {steps} failed, such as with: {line.first_error}")
 
-    def _on_report(self, message: messages.Started | messages.Finished) -> None:
+    def _on_report(self, message: messages.Started | messages.Finished | messages.WorkerFailing) -> None:
+        if isinstance(message, messages.WorkerFailing):
+            self._fleet.suspect(message.url)
+            return
         if isinstance(message, messages.Started):
             self._mail.news.task_ids[message.group_id] = message.task_id
             return

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _START_DELAYS_S = (1, 5)
 _CLOSE_PATIENCE_S = 20
 
-Report = Callable[[messages.Started | messages.Finished], None]
+Report = Callable[[messages.Started | messages.Finished | messages.WorkerFailing], None]
 
 
 class _CannotStart(Exception):

@@ -6,6 +6,7 @@ import socket
 from urllib.parse import urlsplit
 
 from paceline.config.schema import Config
+from paceline.listening import is_loopback
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered
 from paceline.runfolder.settings import live_config
@@ -20,6 +21,8 @@ class Discovery:
         self._config, self._folder = config, folder
         self._resolved: dict[str, set[str]] = {}
         self.dns_fault: str | None = None
+        self.expects_more = True
+        self.out_of_reach: set[str] = set()
 
     async def urls(self) -> set[str]:
         return (await asyncio.to_thread(self._listed)).union(*self._resolved.values())
@@ -36,8 +39,12 @@ class Discovery:
             await asyncio.sleep(_RESOLVE_EVERY_S)
 
     def _listed(self) -> set[str]:
-        named = {url.rstrip("/") for url in live_config(self._config).inference.urls}
-        return named | {entry.url for entry in registered(self._folder, "worker") if entry.url}
+        inference, entries = live_config(self._config).inference, registered(self._folder, "worker")
+        self.expects_more = bool(inference.dns) or len(entries) < inference.workers
+        found = {entry.url: entry.host for entry in entries if entry.url}
+        here = {url for url, host in found.items() if host == socket.gethostname()}
+        self.out_of_reach = {url for url in found.keys() - here if is_loopback(urlsplit(url).hostname or "")}
+        return {url.rstrip("/") for url in inference.urls} | found.keys()
 
 
 async def _addresses(service: str) -> set[str]:

@@ -72,6 +72,11 @@ class Fleet:
     def fault(self) -> str | None:
         return next(filter(None, (each.fault for each in self.workers.values())), self._discovery.dns_fault)
 
+    def suspect(self, url: str) -> None:
+        """A request failed there. The request may be to blame, so the worker is only tested."""
+        if worker := self.workers.get(url):
+            worker.is_suspect = True
+
     async def run(self) -> None:
         keepers: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
@@ -127,6 +132,8 @@ class Fleet:
     async def _follow_aim(self, worker: Worker) -> None:
         if worker.version is None:
             await self._enlist(worker)
+        elif worker.is_suspect:
+            await worker.confirm()
         elif (target := self._target(worker)) == worker.version:
             await self._watch(worker)
         elif target < worker.version:
@@ -135,7 +142,9 @@ class Fleet:
             await self._move(worker, target)
 
     async def _enlist(self, worker: Worker) -> None:
-        url, greeting = worker.client.url, await greet(worker.client, self._config, self._run_id)
+        if (url := worker.client.url) in self._discovery.out_of_reach:
+            raise WorkerUnavailable(f"the worker at {url} is on another machine; give it an inference.host")
+        greeting = await greet(worker.client, self._config, self._run_id)
         for other in self.workers.values():
             if other is not worker and greeting.ranks and other.ranks == greeting.ranks:
                 raise Duplicate(f"the worker at {url} is already in use as {other.client.url}")
@@ -174,7 +183,9 @@ class Fleet:
         self._hopeless.add(url)
         named = {each.rstrip("/") for each in self._config.inference.urls}
         is_a_config_mistake = isinstance(error, Unsuitable) and url in named and not worker.has_served
-        if is_a_config_mistake or self._hopeless >= self.workers.keys():
+        if is_a_config_mistake or (
+            self._hopeless >= self.workers.keys() and not self._discovery.expects_more
+        ):
             raise Fatal(str(error))
 
 

@@ -46,6 +46,8 @@ async def greet(client: WorkerClient, config: Config, run_id: str) -> Greeting:
     if found not in (INITIAL_LABEL, RELEASED) and not belongs_to(found, run_id):
         raise Unsuitable(f"{worker} belongs to another run ({found}); restart it to free it")
     ranks = await client.rank_facts()
+    if ranks and len(ranks) != await client.world_size():  # only its first replica would answer our checks
+        raise Unsuitable(f"{worker} has several replicas; drop --data-parallel-size, and run more workers")
     if config.inference.weights == "broadcast" and not (ranks and ranks[0]["takes_broadcast"]):
         flags = shlex.join(word for pair in EXTENSION_FLAGS.items() for word in pair)
         raise Unsuitable(f"{worker} cannot take a broadcast; start it with {flags}")

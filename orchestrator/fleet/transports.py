@@ -11,8 +11,6 @@ from paceline.hub import model_folder
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered
 
-_STAGE_POLL_S = 0.01
-_STAGE_PATIENCE_S = 1800
 _SENDER_POLL_S = 0.1
 
 Load = Callable[[], Awaitable[None]]
@@ -45,11 +43,7 @@ class Files:
         if not ranks:
             yield lambda: client.load_weights(path)
             return
-        deadline = asyncio.get_running_loop().time() + _STAGE_PATIENCE_S
-        while not await client.stage(path):
-            if asyncio.get_running_loop().time() > deadline:
-                raise WorkerUnavailable(f"{client.url} did not read {path} in {_STAGE_PATIENCE_S} s")
-            await asyncio.sleep(_STAGE_POLL_S)
+        await client.stage(path)
         yield lambda: client.load_staged(path)
 
 
@@ -65,12 +59,14 @@ class Broadcast:
         self, client: WorkerClient, ranks: list[RankFacts], version: int, is_fresh: bool
     ) -> AsyncIterator[Load]:
         sender = SenderClient(client.session, await self._sender_url())
-        if self._joined.pop(client.url, None) != sender.url or is_fresh:
-            wanted = OpenChannel(client.url, await client.world_size(), [rank["gpu"] for rank in ranks])
-            try:
-                invitation = await sender.open(wanted)
-            except WorkerUnavailable as error:
-                raise NoSender(f"the weight sender does not answer: {error}") from None
+        must_join = self._joined.pop(client.url, None) != sender.url or is_fresh
+        wanted = OpenChannel(client.url, [rank["gpu"] for rank in ranks])
+        try:
+            await sender.prepare(SendVersion(client.url, version))
+            invitation = await sender.open(wanted) if must_join else None
+        except WorkerUnavailable as error:
+            raise NoSender(f"the weight sender failed: {error}") from None
+        if invitation:
             await client.join_channel(invitation)
 
         async def load() -> None:

@@ -33,7 +33,7 @@ class Worker:
         self.loading: int | None = None
         self.ranks: list[RankFacts] = []
         self.fault: str | None = None
-        self.has_served = False
+        self.has_served = self.is_suspect = False
         self._transport, self._folder, self._run_id = transport, folder, run_id
         self._is_ours = False
         self._digest: str | None = None
@@ -42,13 +42,14 @@ class Worker:
 
     async def enlist(self, greeting: Greeting, version: int) -> None:
         """For a worker whose weights are unknown."""
-        if greeting.is_untouched:
-            await check_sampling(self.client)
-            self._digest = None
-        elif greeting.ranks and greeting.ranks[0]["takes_broadcast"]:
-            await self.client.abandon_update()
-        self._is_ours, self.loading = True, version
+        self.loading = version
         try:
+            if greeting.is_untouched:
+                await check_sampling(self.client)
+                self._digest = None
+            elif greeting.ranks and greeting.ranks[0]["takes_broadcast"]:
+                await self.client.abandon_update()
+            self._is_ours = True
             if greeting.is_untouched and not version:
                 await self.client.set_label(label(self._run_id, 0))
             else:
@@ -74,6 +75,9 @@ class Worker:
         assert self.version is not None
         if (found := await self.client.label()) != label(self._run_id, self.version):
             raise WrongWeights(f"{self.client.url} now has the weights {found!r}")
+        if self.is_suspect:
+            self.is_suspect = False
+            await check_sampling(self.client)
 
     async def release(self) -> None:
         """Lets another run use it."""
@@ -91,31 +95,31 @@ class Worker:
             paused_at = time.perf_counter()
             await client.pause("abort" if is_fresh else "keep")
             await load()
-            await self._check_weights(manifest)
+            await self._check_received(manifest)
             await client.set_label(label(self._run_id, version))
             await client.resume()
             paused_s = time.perf_counter() - paused_at
         if not manifest:
-            return None
-        times = UpdateTimes(paused_s, time.time() - manifest.stepped_at)
-        await self._check_probe(manifest)
-        return times
-
-    async def _check_weights(self, manifest: Manifest | None) -> None:
-        """vLLM fuses and shards tensors, so of its live ones we can only require that they change."""
-        if manifest is None:
             self._digest = None
-            return
-        loaded = f"{self.client.url} loaded version {manifest.version}"
-        if self.ranks:
-            holdings = await self.client.holdings()
-            if not holdings or any(rank["received"] != manifest.digest for rank in holdings):
-                raise WrongWeights(f"{loaded}, but got other weights than the trainer wrote")
-            fingerprint: object = [rank["live"] for rank in holdings]
-        else:
-            fingerprint = await self.client.checksums()
+            return None
+        try:
+            await self._check_change(manifest)
+            await self._check_probe(manifest)
+        except WrongWeights:
+            with contextlib.suppress(WorkerUnavailable, RequestRefused):
+                await client.pause("keep")
+            raise
+        return UpdateTimes(paused_s, time.time() - manifest.stepped_at)
+
+    async def _check_received(self, manifest: Manifest | None) -> None:
+        if manifest and self.ranks and set(await self.client.received()) != {manifest.digest}:
+            raise self._wrong(manifest, "got other weights than the trainer wrote")
+
+    async def _check_change(self, manifest: Manifest) -> None:
+        """vLLM fuses and shards tensors, so of its live ones we can only require that they change."""
+        fingerprint = await (self.client.fingerprints() if self.ranks else self.client.checksums())
         if self._digest not in (None, manifest.digest) and fingerprint == self._fingerprint:
-            raise WrongWeights(f"{loaded}, but its weights did not change")
+            raise self._wrong(manifest, "its weights did not change")
         self._digest, self._fingerprint = manifest.digest, fingerprint
 
     async def _check_probe(self, manifest: Manifest) -> None:
@@ -123,9 +127,9 @@ class Worker:
         pairs = zip(await self.client.prompt_logprobs(probe.token_ids), probe.logprobs, strict=True)
         gap = statistics.fmean(abs(theirs - ours) for theirs, ours in pairs)
         if not gap <= probe.tolerance:
-            with contextlib.suppress(WorkerUnavailable, RequestRefused):
-                await self.client.pause("keep")  # so that its requests never return what it has sampled
-            raise WrongWeights(
-                f"{self.client.url} loaded version {manifest.version}, but its logprobs are {gap:.3g} "
-                "from the trainer's; does it compute in model.dtype?"
+            raise self._wrong(
+                manifest, f"its logprobs are {gap:.3g} from the trainer's; is it in model.dtype?"
             )
+
+    def _wrong(self, manifest: Manifest, finding: str) -> WrongWeights:
+        return WrongWeights(f"{self.client.url} loaded version {manifest.version}, but {finding}")

@@ -44,7 +44,12 @@ class Runner:
         first_day = datetime.datetime.fromtimestamp(identity.created_at, datetime.UTC).date()
         self._renderer = renderer = load_renderer(config, first_day) if config.samples_for_itself else None
         self._http = await stack.enter_async_context(http_session())
-        self._router = Router(self._http, identity.id, list(renderer.stop_ids) if renderer else [])
+        self._router = Router(
+            self._http,
+            identity.id,
+            list(renderer.stop_ids) if renderer else [],
+            lambda url: self._channel.send(messages.WorkerFailing(url)),
+        )
         gateway = open_gateway(config, self._desk, renderer.decode if renderer else None, index)
         self._base_url = await stack.enter_async_context(gateway)
         self._envs = await stack.enter_async_context(live_envs(self._config))

@@ -54,12 +54,16 @@ class Finished(msgspec.Struct, tag=True):
     """An encoded `GroupRecord`, which the orchestrator stores without reading."""
 
 
+class WorkerFailing(msgspec.Struct, tag=True):
+    url: str
+
+
 class Heartbeat(msgspec.Struct, tag=True):
     pass
 
 
 ToRunner = Play | Workers
-FromRunner = Ready | CannotStart | Started | Finished | Heartbeat
+FromRunner = Ready | CannotStart | Started | Finished | WorkerFailing | Heartbeat
 
 
 class Channel:

@@ -84,7 +84,8 @@ class Planner:
                 plan.start += self._evals.start_groups()
             if not self._training_is_over:
                 self._training.commit_groups()
-                if news.serving is not None:
+                # Each owed eval keeps a version on disk.
+                if news.serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
                     plan.start += self._training.start_groups(news.serving)
             for group in plan.start:
                 self._ledger.save(group)

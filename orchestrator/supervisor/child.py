@@ -29,7 +29,7 @@ class Child:
     def __init__(self, launch: Launch, folder: RunFolder, family_mark: str, log: Path | None) -> None:
         """Starts it. Without a `log` it writes to our own output."""
         self.launch, self.log = launch, log
-        self._mark = new_mark()
+        self._mark, self._is_buried = new_mark(), False
         self._cause_file = folder.live / f"cause-{self._mark}.json"
         environment = launch.defaults | marked_environment(family_mark, self._mark)
         if launch.gpus:
@@ -52,6 +52,9 @@ class Child:
 
     def bury(self) -> Cause | None:
         """Ends whatever is left of it, and says why it failed, if it did."""
+        if self._is_buried:  # its id may be another process's by now
+            return None
+        self._is_buried = True
         kill_family(self._mark, self.process.pid)
         code = self.process.wait()
         try:

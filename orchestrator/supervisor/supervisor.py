@@ -22,6 +22,7 @@ from paceline.runfolder.versions import newest_checkpoint
 
 _POLL_S = 0.1
 _REVIEW_S = 0.5
+_BENCH_S = 60
 _MAX_RESTARTS = 5
 """Of one process, with no progress of the run in between."""
 _STOP_PATIENCE_S: dict[Role, float] = {"trainer": 600, "orchestrator": 60, "worker": 5, "sender": 5}
@@ -90,6 +91,7 @@ class Supervisor:
         if launch.role == "orchestrator":
             self._record("starting")
         self._folder.logs.mkdir(exist_ok=True)
+        self._folder.start_fault(launch.name).unlink(missing_ok=True)
         log = self._folder.logs / f"{launch.name}.log" if self._keeps_logs else None
         return Child(launch, self._folder, self._mark, log)
 
@@ -102,7 +104,7 @@ class Supervisor:
                 if not cause and child.launch.role == "orchestrator":
                     return recorded_status(self._folder).state
                 if cause or not self._has_done_its_work(child):
-                    self._restart(child, cause or Cause("it was told to stop", fatal=False))
+                    self._restart_or_bench(child, cause or Cause("it was told to stop", fatal=False))
             if not self._children or self._is_done_elsewhere():
                 return "done"
             self._observer.refresh()
@@ -115,7 +117,8 @@ class Supervisor:
         """Starts what is newly wanted, and retires what no longer is."""
         now = time.monotonic()
         for child, deadline in list(self._retiring.items()):
-            if not child.is_running or now > deadline:
+            is_benched = self._folder.start_fault(child.launch.name).exists()  # `paceline set` ends that
+            if now > deadline or not (child.is_running or is_benched):
                 child.bury()
                 del self._retiring[child]
                 self._launched.remove(child.launch.name)
@@ -145,6 +148,18 @@ class Supervisor:
         return status != self._first_status or bool(
             self._config.train.envs and status.step >= self._config.run.steps
         )
+
+    def _restart_or_bench(self, child: Child, cause: Cause) -> None:
+        """A hopeless worker ends the run only if no other serves."""
+        try:
+            self._restart(child, cause)
+        except Fatal as error:
+            alive = {entry.url for entry in registered(self._folder, "worker")}
+            if child.launch.role != "worker" or not (self._has_orchestrator and alive):
+                raise
+            self._folder.start_fault(child.launch.name).write_text(str(error))
+            self._observer.say(f"Going on without the {child.launch.name} for a minute: {error}")
+            self._retiring[child] = time.monotonic() + _BENCH_S
 
     def _restart(self, child: Child, cause: Cause) -> None:
         name = child.launch.name

@@ -20,6 +20,8 @@ _VLLM_FLAGS_WITH_KEYS = {
     "--served-model-name": "model.name",
     "--tensor-parallel-size": "inference.vllm.tensor_parallel",
     "-tp": "inference.vllm.tensor_parallel",
+    "--data-parallel-size": "inference.workers",
+    "-dp": "inference.workers",
     "--api-key": "the environment variable VLLM_API_KEY",
 }
 

@@ -99,6 +99,7 @@ class TrainConfig(Table, frozen=True, kw_only=True):
 class EvalConfig(Table, frozen=True, kw_only=True):
     every: Count = 10
     concurrency: Positive = 256
+    max_owed: Positive = 8
     envs: dict[str, EvalEnvConfig] = {}
 
 

@@ -52,6 +52,10 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"{step:06d}"
 
+    def start_fault(self, name: str) -> Path:
+        """Why the process of this name cannot start."""
+        return self.live / f"{name}.fault"
+
     def lock(self, role: str) -> Path:
         return self.live / f"{role}.lock"
 

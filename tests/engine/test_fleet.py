@@ -37,7 +37,7 @@ async def fleet_of(folder, model, *clients, max_length=64, **inference):
     settings = {
         "run": {"dir": str(folder.path)},
         "model": {"name": str(model), "max_length": max_length},
-        "inference": {"urls": [client.url for client in clients]} | inference,
+        "inference": {"urls": [client.url for client in clients], "workers": 0} | inference,
     }
     folder.claim(config := msgspec.convert(settings, Config))
     async with http_session() as http:
@@ -86,7 +86,7 @@ def faulty(answers):
         name = (await request.json())["method"] if request.path == "/collective_rpc" else request.path
         if name not in answers:
             return await handler(request)
-        return web.json_response({"results": [None]}, status=answers[name])
+        return web.json_response({"results": [{"error": None, "is_done": True}]}, status=answers[name])
 
     return middleware
 
@@ -245,3 +245,28 @@ async def test_an_unsuitable_worker_is_refused_untouched(
         fleet.aim(0, None)
         assert message in await failure(task)
         assert await client.label() == label
+
+
+async def test_a_worker_that_fails_every_request_is_taken_out(folder, tiny_model):
+    answers = {}
+    async with (
+        embedded_worker(tiny_model, middleware=faulty(answers)) as (client, _),
+        fleet_of(folder, tiny_model, client) as (fleet, task),
+    ):
+        fleet.aim(0, None)
+        await eventually(lambda: fleet.serving)
+        answers["/inference/v1/generate"] = 500
+        fleet.suspect(client.url)
+        assert "HTTP 500" in await failure(task)
+
+
+async def test_a_bad_worker_does_not_end_a_run_whose_own_are_still_starting(folder, tiny_model):
+    async with (
+        embedded_worker(tiny_model, middleware=faulty({"paceline_load": 500})) as (client, _),
+        fleet_of(folder, tiny_model, client, workers=1) as (fleet, task),
+    ):
+        publish(folder, 1)
+        fleet.aim(1, None)
+        await eventually(lambda: fleet._hopeless)
+        await asyncio.sleep(0.1)
+        assert not task.done()

@@ -9,7 +9,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from inference.client import RequestRefused, WorkerClient, WorkerUnavailable, http_session
-from inference.protocol import INITIAL_LABEL
+from inference.protocol import EXTENSION, INITIAL_LABEL
 from inference.transfer.files import mapped_tensors
 from orchestrator.fleet.handshake import check_sampling
 from orchestrator.fleet.transports import Broadcast, Files
@@ -56,7 +56,7 @@ def update(request, server, client, tiny_model):
             if ranks:
                 tensors = mapped_tensors(server.folder.version(version))
                 digest = weights_digest({name: checksum(tensor) for name, tensor in tensors.items()})
-                assert [rank["received"] for rank in await client.holdings()] == [digest]
+                assert await client.received() == [digest]
             await client.set_label(str(version))
             await client.resume()
 
@@ -114,7 +114,7 @@ async def test_an_update_that_was_left_open_is_mended_by_the_next(client, update
 
 async def test_a_failed_load_is_an_error_and_the_next_one_mends_it(client, update, models, tmp_path):
     await client.pause("keep")
-    with pytest.raises(WorkerUnavailable, match="500"):
+    with pytest.raises(WorkerUnavailable, match="No such file"):
         await client.load_staged(tmp_path)
     await update(1, is_fresh=True)
     assert_exact(models, PROMPT, await ask(client))
@@ -124,7 +124,7 @@ async def test_live_weights_have_a_fingerprint(client, update, models):
     seen = []
     for version in (1, 2, 1):
         await update(version)
-        seen.append((await client.checksums(), (await client.holdings())[0]["live"]))
+        seen.append((await client.checksums(), await client.fingerprints()))
     assert seen[0] == seen[2] and all(first != second for first, second in zip(*seen[:2], strict=True))
 
 
@@ -188,3 +188,9 @@ async def test_a_bad_request_is_400_and_harms_nothing(client, prompt, params):
     with pytest.raises(RequestRefused, match="400"):
         await ask(client, prompt, **params)
     assert len((await ask(client)).choices[0].token_ids) == 12
+
+
+async def test_its_ranks_are_known(client, request):
+    assert len(await client.rank_facts()) == await client.world_size() == 1
+    if request.node.get_closest_marker("vllm"):
+        assert await client.extension() == EXTENSION

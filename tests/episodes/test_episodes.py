@@ -279,3 +279,18 @@ async def test_a_play_that_swallows_its_cancellation_is_abandoned_and_cleaned_up
         await asyncio.sleep(0.4)
     assert (episode.reward, closed) == (None, [True])
     assert "play went on after its deadline" in episode.error
+
+
+@pytest.mark.parametrize("passes", [True, False])
+async def test_tokens_of_new_weights_wait_until_the_worker_has_passed_its_checks(passes):
+    async with stage(in_turn("hi")) as on:
+        on.worker.label = "run-1"
+        playing = asyncio.create_task(on.play(env_with()))
+        await asyncio.sleep(0.2)
+        assert len(on.worker.requests) == 1 and not playing.done()
+        if not passes:
+            on.worker.label = "run-2"
+            on.router.update({})
+        on.router.update({on.url: 1 if passes else 2})
+        (turn,) = (await playing).episodes[0].turns
+    assert set(ints(turn.versions)) == {1 if passes else 2}

@@ -1,9 +1,11 @@
 """Workers join, leave and die in a live run."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
+import socket
 
 import pytest
 
@@ -128,3 +130,19 @@ def test_with_two_workers_steps_go_on_during_a_long_eval(tmp_path, tiny_model):
         assert_accounted_for(run, 30)
         first_eval_ends = run.evals()[0]["elapsed_s"]
         assert sum(line["elapsed_s"] < first_eval_ends for line in run.steps()) >= 10
+
+
+def test_a_worker_that_cannot_start_or_join_is_reported_and_the_run_goes_on(tmp_path, tiny_model):
+    with contextlib.ExitStack() as stack:
+        while True:  # until the port before a taken one is free
+            taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", taken - 1)):
+                break
+        run = stack.enter_context(Run(tmp_path, tiny_model, *BUSY, f"inference.port={taken - 1}"))
+        run.start()
+        run.reach_step(1)
+        assert "cannot listen" in paceline("set", run.folder.path, "inference.workers=2", code=1).stderr
+        for _ in range(2):
+            twin = f'inference.urls=["http://localhost:{taken - 1}"]'
+            assert "already in use" in paceline("set", run.folder.path, twin, code=1).stderr
+        go_on(run)

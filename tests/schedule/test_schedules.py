@@ -47,6 +47,7 @@ class ScriptedWorld:
         self.lease = plan.leases[0] if plan.leases else None
         self.weights = {each for each in self.weights if each >= plan.version or each in (0, *plan.leases)}
         self.playing |= {group.id: (group.split, group.version, group.size) for group in plan.start}
+        assert len(plan.leases) <= self.config.eval.max_owed + self.config.train.max_staleness + 1
         self.steps += plan.steps
         self.evals += plan.evals
 
@@ -99,6 +100,7 @@ def configs(draw):
     evals = {
         "every": draw(st.integers(0, 3)),
         "concurrency": draw(st.integers(1, 3)),
+        "max_owed": draw(st.integers(1, 3)),
         "envs": {"e": {"env": "e"}},
     }
     run = {"dir": "unused", "steps": draw(st.integers(1, 8))}
