@@ -3,7 +3,7 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install install-vllm test test-vllm lint
+.PHONY: quickstart install install-vllm test test-gpu test-vllm lint
 
 quickstart: install
 	$(BIN)/paceline run configs/quickstart.toml
@@ -17,6 +17,9 @@ install-vllm: $(VLLM_VENV)/installed
 
 test-vllm: install install-vllm
 	PATH="$(CURDIR)/tests/vllm/bin:$$PATH" VLLM_VENV="$(abspath $(VLLM_VENV))" $(BIN)/pytest -m vllm --timeout 900
+
+test-gpu: install
+	TEST_ON_GPU=1 $(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

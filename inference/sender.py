@@ -19,10 +19,10 @@ from aiohttp import web
 from inference.protocol import Invitation, OpenChannel, SendVersion
 from inference.serving import errors_as_json, json_reply, read_body
 from inference.transfer.channel import TIMEOUT, Channel, gpu_id
-from inference.transfer.files import mapped_tensors
 from paceline.config.schema import Config
 from paceline.hub import model_folder
 from paceline.listening import listen, reachable_host
+from paceline.models.files import mapped_tensors
 from paceline.role import run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register

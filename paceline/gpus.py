@@ -32,7 +32,7 @@ class GpuPlan:
     def __init__(self, config: Config, visible: Sequence[str], with_trainer: bool) -> None:
         """The config's lists are places in `visible`, and must have been checked against it."""
         self._config = config
-        inference, ranks = config.inference, config.trainer.ranks
+        inference, ranks = config.inference, config.trainer.ranks_per_node
         for_workers = [visible[place] for place in inference.gpus]
         listed = [visible[place] for place in config.trainer.gpus]
         unclaimed = sorted(visible, key=for_workers.__contains__)

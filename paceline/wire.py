@@ -25,6 +25,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: bytes
     temperatures: bytes
     advantage: float
+    episode_tokens: int = 0
+    """The loss tokens of all its episode's branches; 0 if it is the whole episode."""
 
 
 class Position(msgspec.Struct, frozen=True, order=True):

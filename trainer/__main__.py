@@ -7,30 +7,26 @@ must never name two sets of weights, so replayed steps publish nothing.
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import msgspec
-import torch
 
 from paceline.config.schema import Config
-from paceline.hub import model_folder
-from paceline.models.loading import compute_dtype, load_model
 from paceline.role import run_role
 from paceline.runfolder.files import remove_partial_folders
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
 from paceline.runfolder.versions import newest_checkpoint, newest_version
-from trainer.checkpoints import load_checkpoint, save_checkpoint
+from trainer.checkpoints import Checkpoints
 from trainer.feed import Feed
 from trainer.learner import Learner
+from trainer.learning_rate import learning_rate
 from trainer.publishing import Publisher
 from trainer.ranks import Ranks
-from trainer.rounds import EndOfStep, Order, Round, orders
-from trainer.sharding import shard
+from trainer.rounds import EndOfStep, Order, Round, orders, token_budget
 
 log = logging.getLogger(__name__)
-
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 class Trainer:
@@ -44,15 +40,13 @@ class Trainer:
         self._replay_until = int(ranks.share(b"%d" % newest_version(folder)))
         self._feed = Feed(folder, self._step + 1, self._replay_until) if ranks.is_first else None
 
-        base_model, dtype = model_folder(config.model.name), compute_dtype(config.model, ranks.device)
-        model = load_model(base_model, torch.float32)
-        shard(model, ranks, dtype)
-        self._learner = Learner(model, ranks, config.trainer)
+        self._learner = Learner(config, ranks)
+        self._checkpoints = Checkpoints(folder, ranks, config.trainer.keep_checkpoints)
         if self._step:
-            load_checkpoint(self._learner.state(), folder, self._step, ranks)
+            self._checkpoints.load(self._learner.state(), self._step)
             log.info("loaded the checkpoint of step %d", self._step)
-        on_published = self._feed.announce if self._feed else None
-        self._publisher = Publisher(self._learner, folder, base_model, dtype, on_published)
+        on_published = self._feed.announce if self._feed else lambda version: None
+        self._publisher = Publisher(self._learner.policy, config, ranks, on_published)
 
     def run(self) -> None:
         for order in self._orders():
@@ -64,7 +58,9 @@ class Trainer:
                     break
             else:
                 break
-        self._save()
+        self._save(self._checkpoints.save)
+        self._checkpoints.wait()
+        self._ranks.meet()
 
     def _orders(self) -> Iterator[Order]:
         """The first rank decides, and tells the others."""
@@ -72,30 +68,32 @@ class Trainer:
         if not self._feed:
             while True:
                 yield msgspec.msgpack.decode(ranks.share(b""), type=Order)
-        limit = config.trainer.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
-        for order in orders(self._feed, ranks.count, limit, self._should_leave):
+        limit = token_budget(config.trainer, self._learner.policy)
+        for order in orders(self._feed, ranks.count, limit, config.model.max_length, self._should_leave):
             ranks.share(msgspec.msgpack.encode(order))
             yield order
 
     def _should_leave(self) -> bool:
         self._publisher.raise_if_failed()
+        self._checkpoints.raise_if_failed()
         return self._stop.is_set()
 
     def _finish_step(self) -> None:
         self._publisher.wait()
-        result = self._learner.step()
+        config = self._config
         self._step += 1
+        result = self._learner.step(learning_rate(config.trainer, self._step, config.run.steps))
         if self._step > self._replay_until:
             self._publisher.publish(self._step, result)
-        if self._step % self._config.trainer.checkpoint_every == 0:
-            self._save()
+        if self._step % config.trainer.checkpoint_every == 0 and self._step < config.run.steps:
+            self._save(self._checkpoints.save_in_background)
 
-    def _save(self) -> None:
+    def _save(self, save: Callable[[dict[str, Any], int], None]) -> None:
         self._publisher.wait()  # a checkpoint ahead of the versions would leave one unpublished for good
         if self._step > self._saved_step:
-            save_checkpoint(self._learner.state(), self._folder, self._step, self._ranks)
+            log.info("saving the checkpoint of step %d", self._step)
+            save(self._learner.state(), self._step)
             self._saved_step = self._step
-            log.info("saved the checkpoint of step %d", self._step)
 
 
 def main(config: Config) -> None:

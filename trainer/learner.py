@@ -5,106 +5,129 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from paceline.arrays import count, pack_floats, pack_ints
-from paceline.config.schema import TrainerConfig
-from paceline.models.loading import weight_tensors
+from paceline.arrays import count
+from paceline.config.losses import resolved_loss
+from paceline.config.schema import Config
+from paceline.hub import model_folder
+from paceline.models.loading import compute_dtype, weight_tensors
 from paceline.runfolder.versions import StepResult
 from paceline.wire import Sample
-from trainer.loss import policy_loss, token_logprobs
-from trainer.packing import pack
+from trainer.loss import Tokens, divergence, token_loss
+from trainer.model.policy import Policy
+from trainer.model.sharding import local
+from trainer.packing import pack, whole_sequence
 from trainer.ranks import Ranks
-from trainer.sharding import release_gathered, whole
+from trainer.throughput import Work, memory_gib, peak_flops
+
+_SUMS = (
+    *("loss", "mismatch", "clipped", "entropy", "reference_kl", "episodes"),
+    *("loss_tokens", "sample_tokens", "computed_tokens", "flops"),
+)
 
 
 class Learner:
     """Every rank must make the same calls in the same order."""
 
-    def __init__(self, model: Any, ranks: Ranks, config: TrainerConfig) -> None:
-        self.model = model
-        self._ranks = ranks
-        self._config = config
-        self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        self._config, self._ranks, trainer = config, ranks, config.trainer
+        self._token_loss, self._normalize = token_loss(trainer.loss), resolved_loss(trainer.loss).normalize
+        folder, dtype = model_folder(config.model.name), compute_dtype(config.model, ranks.device)
+        self.policy = Policy(folder, trainer, ranks, dtype, config.run.seed)
+        self._reference = Policy(folder, trainer, ranks, dtype, frozen=True) if trainer.loss.kl else None
+        self._work = Work(self.policy.model)
+        self._parameters = {
+            name: each for name, each in self.policy.model.named_parameters() if each.requires_grad
+        }
         self._optimizer = torch.optim.AdamW(
-            self._parameters.values(), config.lr, config.betas, weight_decay=config.weight_decay, fused=True
+            self._parameters.values(),
+            trainer.lr,
+            trainer.betas,
+            weight_decay=trainer.weight_decay,
+            fused=True,
         )
         for parameter in self._parameters.values():  # made now, so that a checkpoint can load into them
             self._optimizer.state[parameter] = {
-                "step": torch.zeros((), device=ranks.device),
+                "step": torch.zeros((), device=parameter.device),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
-        self._sums = torch.zeros(6, dtype=torch.float64, device=ranks.device)
+        self._sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=ranks.device)
         self._busy_s = 0.0
 
     def state(self) -> dict[str, Any]:
-        """The live tensors that a checkpoint holds."""
+        """The live tensors that a checkpoint holds. Frozen ones come from the base model."""
         moments = {name: self._optimizer.state[each] for name, each in self._parameters.items()}
-        return {"model": weight_tensors(self.model), "optimizer": moments}
+        tensors = weight_tensors(self.policy.model)
+        return {"model": {name: tensors[name] for name in self._parameters}, "optimizer": moments}
 
     def accumulate(self, samples: list[Sample]) -> None:
         """With no samples it makes a weightless pass, since the other ranks need this one's shards."""
-        started = time.perf_counter()
-        packed = pack(samples or [_whole_sequence([0, 0])], self._ranks.device)
-        logprobs = token_logprobs(self.model, packed)
-        sums = policy_loss(logprobs, packed.sampler_logprobs, packed.advantages, self._config.loss)
-        sums.loss.backward()
+        started, batch = time.perf_counter(), samples or [whole_sequence([0, 0])]
+        reference = self._reference.logprobs(batch) if self._reference else None
+        packed = pack(batch, self._ranks.device)
+        logprobs, entropy = self.policy.score(packed)
+        tokens = Tokens(logprobs, packed.sampler_logprobs, packed.advantages, packed.sequences)
+        losses, clipped = self._token_loss(tokens) if samples else (logprobs * 0, logprobs)
+        drift = (
+            torch.zeros_like(losses) if reference is None or not samples else divergence(reference - logprobs)
+        )
+        losses = losses + self._config.trainer.loss.kl * drift
+        loss = (losses * packed.episode_shares if self._normalize == "sequences" else losses).sum()
+        loss.backward()
         if samples:
+            figures = (loss, divergence(tokens.log_ratio), clipped, entropy, drift, packed.episode_shares)
             counts = [len(logprobs), sum(count(each.token_ids) for each in samples), len(packed.token_ids)]
-            self._sums += torch.cat([torch.stack(list(sums)).detach(), self._sums.new_tensor(counts)])
+            sums = torch.stack([each.detach().sum(dtype=torch.float64) for each in figures])
+            # Copying to the device waits for the pass, so the time below is the pass's own.
+            self._sums += torch.cat([sums, self._sums.new_tensor([*counts, self._work.flops(packed)])])
         self._busy_s += time.perf_counter() - started
 
-    def finish_gradients(self) -> StepResult:
-        """Turns the summed gradients into those of the step's mean loss, and clips them."""
-        loss, mismatch, capped, loss_tokens, sample_tokens, computed_tokens = self._ranks.total(self._sums)
+    def finish_gradients(self) -> tuple[StepResult, float]:
+        """Divides the summed gradients by the step's denominator, and clips them. Also gives the FLOPs."""
+        trainer, ranks = self._config.trainer, self._ranks
+        gradients = [local(each.grad) for each in self._parameters.values() if each.grad is not None]
+        own_norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self._sums)
+        *totals, squared_norm = ranks.total(torch.cat([self._sums, own_norm.square()[None]]))
+        sums = dict(zip(_SUMS, totals, strict=True))
         self._sums.zero_()
-        if not loss_tokens:
-            return StepResult(lr=self._config.lr)
-        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
-        scale = self._ranks.count / loss_tokens  # FSDP has divided by the count of ranks
-        norm = whole(torch.nn.utils.get_total_norm(gradients, foreach=True)).item() * scale
-        torch._foreach_mul_(
-            gradients, scale * self._config.max_grad_norm / max(norm, self._config.max_grad_norm)
-        )
-        return StepResult(
-            loss=_finite(loss / loss_tokens),
+        if not (tokens := sums["loss_tokens"]):
+            return StepResult(), 0.0
+        denominator = tokens if self._normalize == "tokens" else sums["episodes"]
+        if self._normalize == "constant":
+            denominator *= self._config.train.sampling.max_tokens or self._config.model.max_length
+        scale = ranks.count / denominator  # FSDP has divided by the count of ranks
+        norm = math.sqrt(squared_norm / trainer.replicas) * scale
+        torch._foreach_mul_(gradients, scale * trainer.max_grad_norm / max(norm, trainer.max_grad_norm))
+        result = StepResult(
+            loss=_finite(sums["loss"] / denominator),
             grad_norm=_finite(norm),
-            mismatch=_finite(mismatch / loss_tokens),
-            capped_share=capped / loss_tokens,
-            loss_tokens=int(loss_tokens),
-            sample_tokens=int(sample_tokens),
-            computed_tokens=int(computed_tokens),
+            mismatch=_finite(sums["mismatch"] / tokens),
+            entropy=_finite(sums["entropy"] / tokens),
+            reference_kl=_finite(sums["reference_kl"] / tokens) if self._reference else None,
+            clipped_share=sums["clipped"] / tokens,
+            loss_tokens=int(tokens),
+            sample_tokens=int(sums["sample_tokens"]),
+            computed_tokens=int(sums["computed_tokens"]),
             non_finite=not math.isfinite(norm),
-            lr=self._config.lr,
         )
+        return result, sums["flops"]
 
-    def step(self) -> StepResult:
-        started = time.perf_counter()
-        result = self.finish_gradients()
+    def step(self, lr: float) -> StepResult:
+        started, device = time.perf_counter(), self._ranks.device
+        result, flops = self.finish_gradients()
         if result.changed_weights:
+            self._optimizer.param_groups[0]["lr"] = lr
             self._optimizer.step()
         self._optimizer.zero_grad()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
         result.train_s, self._busy_s = self._busy_s + time.perf_counter() - started, 0.0
+        result.lr, result.memory_gib = lr, memory_gib(device)
+        result.tokens_per_s = result.sample_tokens / result.train_s
+        if peak := peak_flops(device):
+            result.mfu = flops / (result.train_s * peak * self._ranks.count)
         return result
-
-    @torch.no_grad()
-    def logprobs(self, token_ids: list[int]) -> Tensor:
-        """Of each token after the first."""
-        logprobs = token_logprobs(self.model, pack([_whole_sequence(token_ids)], self._ranks.device))
-        release_gathered(self.model)
-        return logprobs
-
-
-def _whole_sequence(token_ids: list[int]) -> Sample:
-    predicted = len(token_ids) - 1
-    return Sample(
-        token_ids=pack_ints(token_ids),
-        loss_positions=pack_ints(range(1, len(token_ids))),
-        logprobs=pack_floats([0.0] * predicted),
-        temperatures=pack_floats([1.0] * predicted),
-        advantage=0.0,
-    )
 
 
 def _finite(value: float) -> float | None:

@@ -1,43 +1,146 @@
-"""The policy loss: -A * log p for each token, weighted by the capped importance ratio p / mu.
+"""The losses, per token. docs/algorithms.md has their formulas.
 
-mu is the probability that the sampler reported. The weight carries no gradient, so a token far off-policy
-keeps a bounded gradient rather than losing it or blowing up.
+There is one optimizer step per batch, so the only ratio is r: the trainer's probability over the sampler's.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from paceline.config.losses import resolved_loss
 from paceline.config.schema import LossConfig
-from paceline.models.attention import tree_logits
-from trainer.packing import Packed
+from paceline.role import Fatal
+from paceline.user_code import load_named
 
-_MAX_LOG_RATIO = 20.0  # float32's exp overflows near 88
-
-
-class LossSums(NamedTuple):
-    """Sums over tokens. The step divides them once, by its count over all ranks and micro-batches."""
-
-    loss: Tensor
-    mismatch: Tensor
-    capped: Tensor
+_MAX_LOG_RATIO = 20.0  # float32's exp overflows near 88, and masking afterwards would give 0 * inf
 
 
-def token_logprobs(model: Any, packed: Packed) -> Tensor:
-    """The logprob of each loss token, at the temperature that it was drawn at."""
-    logits = tree_logits(model, packed.token_ids, packed.layout, packed.logit_rows).float()
-    return (logits / packed.temperatures[:, None]).log_softmax(-1)[packed.logit_of, packed.targets]
+@dataclass(frozen=True)
+class Tokens:
+    """One entry per loss token. A user's loss gets this, so fields may be added but never changed."""
+
+    logprobs: Tensor
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    sequences: Tensor
+    """Which sequence of the micro-batch it is in, counting from 0."""
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return _bounded(self.logprobs - self.sampler_logprobs)
 
 
-def policy_loss(
-    logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, config: LossConfig
-) -> LossSums:
-    log_ratio = (logprobs.detach() - sampler_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-    weights = log_ratio.exp().clamp(max=config.max_ratio)
-    return LossSums(
-        loss=-(weights * advantages * logprobs).sum(),
-        mismatch=(log_ratio.expm1() - log_ratio).sum(),
-        capped=(log_ratio > math.log(config.max_ratio)).sum(dtype=torch.float32),
-    )
+TokenLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
+"""Gives each token's loss, and whether a clip or mask touched it."""
+
+
+def token_loss(config: LossConfig) -> TokenLoss:
+    if config.name not in _BUILT_IN:
+        return _users_loss(config)
+    settings = resolved_loss(config)
+    return lambda tokens: _BUILT_IN[config.name](tokens, settings)
+
+
+def divergence(log_ratio: Tensor) -> Tensor:
+    """x - 1 - log x: an estimate of KL that is never negative."""
+    log_ratio = _bounded(log_ratio)
+    return log_ratio.expm1() - log_ratio
+
+
+def _cispo(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    ratio = tokens.log_ratio.detach().exp()
+    weight = ratio.clamp(settings.min_ratio, settings.max_ratio)
+    return -weight * tokens.advantages * tokens.logprobs, weight != ratio
+
+
+def _truncated(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    ratio = _importance(tokens, settings)
+    return _weighted(tokens, ratio.clamp(max=settings.max_ratio)), ratio > settings.max_ratio
+
+
+def _masked(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    ratio = _importance(tokens, settings)
+    outside = (ratio < settings.min_ratio) | (ratio > settings.max_ratio)
+    return _weighted(tokens, ratio.masked_fill(outside, 0)), outside
+
+
+def _ppo(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    return _clipped(tokens.log_ratio.exp(), tokens.advantages, settings)
+
+
+def _gspo(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    lengths = _over_sequence(torch.ones_like(tokens.logprobs), tokens)
+    return _clipped((_over_sequence(tokens.log_ratio, tokens) / lengths).exp(), tokens.advantages, settings)
+
+
+def _dppo(tokens: Tokens, settings: Any) -> tuple[Tensor, Tensor]:
+    shift, log_ratio = tokens.logprobs.detach().exp() - tokens.sampler_logprobs.exp(), tokens.log_ratio
+    too_far = torch.where(tokens.advantages > 0, shift, -shift) > settings.max_shift
+    gain = (tokens.advantages * log_ratio.exp()).masked_fill(too_far, 0)
+    return settings.drift_penalty * log_ratio.square() - gain, too_far
+
+
+_BUILT_IN = {
+    "cispo": _cispo,
+    "truncated_is": _truncated,
+    "masked_is": _masked,
+    "grpo": _ppo,
+    "dapo": _ppo,
+    "dr_grpo": _ppo,
+    "gspo": _gspo,
+    "dppo": _dppo,
+}
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, settings: Any) -> tuple[Tensor, Tensor]:
+    plain = -ratio * advantages
+    loss = plain.maximum(-ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high) * advantages)
+    if settings.dual_clip:
+        loss = loss.minimum(torch.where(advantages < 0, -settings.dual_clip * advantages, math.inf))
+    return loss, loss != plain
+
+
+def _importance(tokens: Tokens, settings: Any) -> Tensor:
+    log_ratio = tokens.log_ratio.detach()
+    return (
+        _bounded(_over_sequence(log_ratio, tokens)) if settings.ratio_of == "sequence" else log_ratio
+    ).exp()
+
+
+def _weighted(tokens: Tokens, weight: Tensor) -> Tensor:
+    """PPO's surrogate around the trainer's own probability, where its ratio is 1 and no clip can fire."""
+    return -weight * tokens.advantages * (tokens.logprobs - tokens.logprobs.detach()).exp()
+
+
+def _over_sequence(values: Tensor, tokens: Tokens) -> Tensor:
+    """For each token, the sum over its sequence."""
+    return torch.zeros_like(values).index_add(0, tokens.sequences, values)[tokens.sequences]
+
+
+def _bounded(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+def _users_loss(config: LossConfig) -> TokenLoss:
+    function = load_named(config.name)
+
+    def loss(tokens: Tokens) -> tuple[Tensor, Tensor]:
+        try:
+            losses = function(tokens, **config.args)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Fatal(f"trainer.loss.name: {config.name} raised {type(error).__name__}: {error}") from error
+        if not (
+            isinstance(losses, Tensor) and losses.shape == tokens.logprobs.shape and losses.requires_grad
+        ):
+            raise Fatal(
+                f"trainer.loss.name: {config.name} must give one loss per token, from tokens.logprobs"
+            )
+        return losses, torch.zeros_like(losses, dtype=torch.bool)
+
+    return loss

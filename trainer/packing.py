@@ -12,16 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline.arrays import count, floats, ints
-from paceline.models.attention import TreeLayout
-from paceline.models.blocks import Run, shared_length, tree_layout
+from paceline.arrays import count, floats, ints, pack_floats, pack_ints
+from paceline.models.blocks import Run, shared_length
 from paceline.wire import Sample
 
 
 @dataclass(frozen=True)
 class Packed:
     token_ids: Tensor
-    layout: TreeLayout
+    runs: list[Run]
     logit_rows: Tensor
     """The only tokens that need logits. `temperatures` has one entry for each."""
     temperatures: Tensor
@@ -30,6 +29,9 @@ class Packed:
     targets: Tensor
     sampler_logprobs: Tensor
     advantages: Tensor
+    sequences: Tensor
+    episode_shares: Tensor
+    """1 over the count of its episode's loss tokens."""
 
 
 def pack(samples: list[Sample], device: torch.device) -> Packed:
@@ -50,20 +52,36 @@ def pack(samples: list[Sample], device: torch.device) -> Packed:
     temperatures = floats(b"".join(sample.temperatures for sample in samples))
     pairs = np.stack([np.concatenate(predictors), temperatures], axis=1)
     distinct, logit_of = np.unique(pairs, axis=0, return_inverse=True)
-    advantages = np.repeat([sample.advantage for sample in samples], [len(each) for each in targets])
+    sequences = np.repeat(np.arange(len(samples)), [len(each) for each in targets])
+    advantages = np.array([sample.advantage for sample in samples])
+    episode_tokens = np.array([sample.episode_tokens or count(sample.loss_positions) for sample in samples])
 
     def tensor(array: NDArray[np.generic], dtype: torch.dtype) -> Tensor:
         return torch.tensor(array, dtype=dtype, device=device)
 
     return Packed(
         token_ids=tensor(np.concatenate(row), torch.long),
-        layout=tree_layout(runs, device),
+        runs=runs,
         logit_rows=tensor(distinct[:, 0], torch.long),
         temperatures=tensor(distinct[:, 1], torch.float32),
         logit_of=tensor(logit_of.reshape(-1), torch.long),
         targets=tensor(np.concatenate(targets), torch.long),
         sampler_logprobs=tensor(floats(b"".join(sample.logprobs for sample in samples)), torch.float32),
-        advantages=tensor(advantages, torch.float32),
+        advantages=tensor(advantages[sequences], torch.float32),
+        sequences=tensor(sequences, torch.long),
+        episode_shares=tensor(1 / episode_tokens[sequences], torch.float32),
+    )
+
+
+def whole_sequence(token_ids: list[int]) -> Sample:
+    """With no advantage, and loss on each token after the first."""
+    predicted = len(token_ids) - 1
+    return Sample(
+        token_ids=pack_ints(token_ids),
+        loss_positions=pack_ints(range(1, len(token_ids))),
+        logprobs=pack_floats([0.0] * predicted),
+        temperatures=pack_floats([1.0] * predicted),
+        advantage=0.0,
     )
 
 
@@ -73,7 +91,10 @@ def packed_size(samples: list[Sample]) -> int:
 
 
 def split(samples: list[Sample], limit: int) -> list[list[Sample]]:
-    """Micro-batches that pack into at most `limit` tokens each. A longer sample gets one of its own."""
+    """Micro-batches that pack into at most `limit` tokens each. A longer sample gets one of its own.
+
+    With a limit of 0, each is a single sequence.
+    """
     ordered = _sorted(samples)
     batches: list[list[Sample]] = []
     size = 0

@@ -1,160 +1,156 @@
-"""Publishes each version as a Hugging Face folder with a manifest."""
+"""Publishes each version as a Hugging Face folder with a manifest, while the next step's passes run."""
 
 import json
 import os
 import random
 import shutil
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paceline.hub import text_files
+from paceline.config.schema import Config
+from paceline.hub import model_folder, text_files
 from paceline.models.checksums import checksum, weights_digest
-from paceline.models.hub_layout import HubLayout
 from paceline.models.loading import weight_tensors
 from paceline.role import Fatal
 from paceline.runfolder.files import commit_folder, staging_folder
 from paceline.runfolder.layout import RunFolder
-from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult
-from trainer.learner import Learner
-from trainer.sharding import whole
+from paceline.runfolder.versions import ADAPTER_FILES, MANIFEST, Manifest, Probe, StepResult
+from trainer.model.gathering import Gatherer
+from trainer.model.lora import base_name
+from trainer.model.policy import Policy
+from trainer.packing import whole_sequence
+from trainer.ranks import Ranks
 
-_SHARD_BYTES = 2 << 30  # the first rank holds two at most: one that it writes, and one that it gathers
+_SHARD_BYTES = 2 << 30  # about the most that the first rank holds at once
 _PROBE_TOKENS = 8
 # On the mean difference. The digest is exact; the probe catches a worker that computes with other weights.
 _PROBE_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.5}
 
 
 class Publisher:
-    """Every rank takes part in gathering. Only the first, which is given `on_published`, writes."""
+    """Every rank takes part in gathering. Only the first writes, and calls `on_published`."""
 
     def __init__(
-        self,
-        learner: Learner,
-        folder: RunFolder,
-        base_model: Path,
-        dtype: torch.dtype,
-        on_published: Callable[[int], None] | None,
+        self, policy: Policy, config: Config, ranks: Ranks, on_published: Callable[[int], None]
     ) -> None:
-        self._learner = learner
-        self._folder = folder
-        self._base_model = base_model
-        self._dtype = dtype
-        self._on_published = on_published
-        self._layout = HubLayout(learner.model)
-        self._has_published = False
-        self._checksums: dict[str, str] = {}
+        self._policy, self._model_name, self._on_published = policy, config.model.name, on_published
+        self._folder, self._writes = RunFolder(config.run.dir), ranks.is_first
+        self._gather = Gatherer(ranks, config.trainer.replicas)
+        self._last: Manifest | None = None
         self._writer = ThreadPoolExecutor(1)
-        self._jobs: deque[Future[None]] = deque()
+        self._under_way: Future[None] | None = None
 
     def publish(self, version: int, result: StepResult) -> None:
-        """The writing overlaps the next step's passes. Call `wait` before the weights change again."""
-        stepped_at = time.time()
+        """It reads the live weights, so call `wait` before they change again."""
         self.wait()
-        staging = staging_folder(self._folder.version(version))
-        self._in_background(os.makedirs, staging)
-        if self._has_published and not result.changed_weights:
-            self._in_background(_link_files, self._folder.version(version - 1), staging)
+        stepped_at = time.time()
+        if self._last and not result.changed_weights:
+            self._last = replace(self._last, version=version, result=result, stepped_at=stepped_at)
+            self._under_way = self._writer.submit(self._repeat, self._last)
         else:
-            self._write_model(staging)
-            self._probe = self._new_probe(version)
-        self._has_published = True
-        self._in_background(self._commit, version, result, stepped_at)
+            probe, tensors = self._probe(version), weight_tensors(self._policy.model)
+            self._last = Manifest(
+                version=version, digest="", probe=probe, result=result, stepped_at=stepped_at
+            )
+            self._under_way = self._writer.submit(self._write, self._last, tensors)
 
     def wait(self) -> None:
-        while self._jobs:
-            self._jobs.popleft().result()
+        if self._under_way:
+            self._under_way.result()
 
     def raise_if_failed(self) -> None:
-        while self._jobs and self._jobs[0].done():
-            self._jobs.popleft().result()
+        if self._under_way and self._under_way.done():
+            self._under_way.result()
 
-    def _in_background(self, job: Callable[..., object], *args: object) -> None:
-        """On the first rank only, in order. After one job fails, none runs, so no torn version commits."""
-        if not self._on_published:
-            return
-        earlier = self._jobs[-1] if self._jobs else None
-
-        def run() -> None:
-            if earlier:
-                earlier.result()
-            job(*args)
-
-        self._jobs.append(self._writer.submit(run))
-
-    def _commit(self, version: int, result: StepResult, stepped_at: float) -> None:
-        assert self._on_published
-        final, digest = self._folder.version(version), weights_digest(self._checksums)
-        manifest = Manifest(
-            version=version, digest=digest, probe=self._probe, result=result, stepped_at=stepped_at
-        )
-        (staging_folder(final) / MANIFEST).write_bytes(msgspec.json.encode(manifest))
-        commit_folder(final)
-        self._on_published(version)
-
-    def _new_probe(self, version: int) -> Probe:
-        vocabulary = self._learner.model.config.get_text_config().vocab_size
+    def _probe(self, version: int) -> Probe:
+        vocabulary = self._policy.model.config.get_text_config().vocab_size
         token_ids = random.Random(version).choices(range(vocabulary), k=_PROBE_TOKENS)
-        logprobs = self._learner.logprobs(token_ids)
+        logprobs = self._policy.logprobs([whole_sequence(token_ids)])
         if not logprobs.isfinite().all():
             raise Fatal(f"step {version} made the model's output non-finite, so it is not published")
-        return Probe(token_ids, logprobs.tolist(), _PROBE_TOLERANCE[self._dtype])
+        return Probe(token_ids, logprobs.tolist(), _PROBE_TOLERANCE[self._policy.dtype])
 
-    def _write_model(self, staging: Path) -> None:
-        tensors = weight_tensors(self._learner.model)
-        shards = self._shard_names(tensors)
+    def _repeat(self, manifest: Manifest) -> None:
+        if self._writes:
+            _link_files(self._folder.version(manifest.version - 1), self._staging(manifest))
+            self._commit(manifest)
+
+    def _write(self, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+        lora, shards = self._policy.lora, self._shard_names(tensors)
+        adapter = lora.adapter(lambda name: self._gather(tensors[name], torch.float32)) if lora else {}
+        staging, checksums, weight_map = self._staging(manifest), {}, {}
         for file_name, names in shards.items():
-            gathered: dict[str, Tensor] = {}
-            for name in names:
-                tensor = tensors[name]
-                tensor = whole(tensor.to(self._dtype) if tensor.is_floating_point() else tensor)
-                if self._on_published:
-                    views = self._layout.views(name, tensor.cpu().contiguous())
-                    gathered |= {part: view.contiguous() for part, view in views.items()}
-            self.wait()
-            self._in_background(self._write_shard, gathered, staging / file_name)
-        self._in_background(self._write_description, staging, shards)
+            gathered = {
+                part: view for name in names for part, view in self._parts(name, tensors[name], adapter)
+            }
+            if self._writes:
+                for name, tensor in gathered.items():
+                    if not tensor.sum().isfinite():
+                        raise Fatal(f"step {manifest.version} made {name} non-finite, so it is not published")
+                    checksums[name], weight_map[name] = checksum(tensor), file_name
+                save_file(gathered, staging / file_name, metadata={"format": "pt"})
+        if self._writes:
+            self._write_description(staging, weight_map)
+            if lora:
+                weights_file, config_file = (staging / name for name in ADAPTER_FILES)
+                save_file(adapter, weights_file)
+                config_file.write_bytes(lora.description(self._model_name))
+            manifest.digest = weights_digest(checksums)
+            self._commit(manifest)
 
-    def _write_shard(self, tensors: dict[str, Tensor], path: Path) -> None:
-        self._checksums |= {name: checksum(tensor) for name, tensor in tensors.items()}
-        save_file(tensors, path, metadata={"format": "pt"})
+    def _parts(self, name: str, tensor: Tensor, adapter: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Under the checkpoint's names, with any adapter merged in."""
+        policy, plain = self._policy, base_name(name)
+        assert plain
+        if policy.lora and plain != name:
+            whole = policy.lora.merged(plain, self._gather(tensor, torch.float32), adapter).to(policy.dtype)
+        else:
+            whole = self._gather(tensor, policy.dtype)
+        return ((part, view.contiguous()) for part, view in policy.layout.views(plain, whole).items())
 
     def _shard_names(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:
         shards: list[list[str]] = [[]]
-        size = 0
-        for name, tensor in tensors.items():
-            if size >= _SHARD_BYTES:
+        filled = 0
+        for name in filter(base_name, tensors):
+            if filled >= _SHARD_BYTES:
                 shards.append([])
-                size = 0
+                filled = 0
             shards[-1].append(name)
-            size += tensor.numel() * self._dtype.itemsize
+            filled += tensors[name].numel() * self._policy.dtype.itemsize
         if len(shards) == 1:
             return {"model.safetensors": shards[0]}
         return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
 
-    def _write_description(self, staging: Path, shards: dict[str, list[str]]) -> None:
-        for path in text_files(self._base_model):
+    def _write_description(self, staging: Path, weight_map: dict[str, str]) -> None:
+        for path in text_files(model_folder(self._model_name)):
             shutil.copyfile(path, staging / path.name)
         config = json.loads((staging / "config.json").read_bytes())
         # Or transformers would load these weights in the base model's type, and round the training away.
-        config["dtype"] = config["torch_dtype"] = str(self._dtype).removeprefix("torch.")
+        config["dtype"] = config["torch_dtype"] = str(self._policy.dtype).removeprefix("torch.")
         (staging / "config.json").write_text(json.dumps(config, indent=2))
-        if len(shards) > 1:
-            weight_map = {
-                part: file_name
-                for file_name, names in shards.items()
-                for name in names
-                for part in self._layout.names(name)
-            }
+        if len(set(weight_map.values())) > 1:
             index = {"metadata": {}, "weight_map": weight_map}
             (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def _staging(self, manifest: Manifest) -> Path:
+        staging = staging_folder(self._folder.version(manifest.version))
+        if self._writes:
+            staging.mkdir(parents=True)
+        return staging
+
+    def _commit(self, manifest: Manifest) -> None:
+        final = self._folder.version(manifest.version)
+        (staging_folder(final) / MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        commit_folder(final)
+        self._on_published(manifest.version)
 
 
 def _link_files(source: Path, target: Path) -> None:

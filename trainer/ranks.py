@@ -12,13 +12,17 @@ _AS_LONG_AS_IT_TAKES = datetime.timedelta(days=20)
 
 
 class Ranks:
-    def __init__(self) -> None:
-        """Joins the group that torchrun describes in the environment."""
+    def __init__(self, store: dist.Store | None = None) -> None:
+        """Joins the group that torchrun describes in the environment, or that meets at `store`."""
         self.device = pick_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        # Waiting inside NCCL would spin a GPU and trip its watchdog.
-        self.waiting_group = dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
+        self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
+        self.waiting_group = self.new_waiting_group()
+
+    def new_waiting_group(self) -> dist.ProcessGroup:
+        """Waiting inside NCCL would spin a GPU and trip its watchdog."""
+        return dist.new_group(backend="gloo", timeout=_AS_LONG_AS_IT_TAKES)
 
     @property
     def is_first(self) -> bool:

@@ -4,11 +4,16 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from paceline.arrays import count
+from paceline.config.schema import TrainerConfig
+from paceline.role import Fatal
 from paceline.wire import Sample, Seal
 from trainer.feed import Feed
+from trainer.model.policy import Policy
 from trainer.packing import packed_size, split
 
 _STOP_CHECK_S = 0.1
+_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 class Round(msgspec.Struct, tag=True):
@@ -27,7 +32,9 @@ class Leave(msgspec.Struct, tag=True):
 Order = Round | EndOfStep | Leave
 
 
-def orders(feed: Feed, ranks: int, limit: int, should_leave: Callable[[], bool]) -> Iterator[Order]:
+def orders(
+    feed: Feed, ranks: int, limit: int, max_length: int, should_leave: Callable[[], bool]
+) -> Iterator[Order]:
     """A round starts as soon as it is full, so training overlaps the wait for a step's last groups."""
     pending: list[Sample] = []
     while not should_leave():
@@ -37,12 +44,21 @@ def orders(feed: Feed, ranks: int, limit: int, should_leave: Callable[[], bool])
             yield EndOfStep()
             pending = []
         elif item:
+            if (longest := max((count(each.token_ids) for each in item.samples), default=0)) > max_length:
+                raise Fatal(
+                    f"step {item.position.step} has a sample of {longest} tokens, but model.max_length is "
+                    f"now {max_length}. Raise it again: a sample is never cut."
+                )
             batches = split(pending + item.samples, limit)
             while len(batches) > ranks:
                 yield Round(batches[:ranks])
                 del batches[:ranks]
             pending = [sample for batch in batches for sample in batch]
     yield Leave()
+
+
+def token_budget(config: TrainerConfig, policy: Policy) -> int:
+    return (config.micro_batch_tokens or _MICRO_BATCH_TOKENS[policy.device.type]) if policy.takes_trees else 0
 
 
 def last_rounds(samples: list[Sample], ranks: int, limit: int) -> list[list[list[Sample]]]:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from inference.engine.cache import Cache, default_capacity
 from inference.engine.sampling import sample
@@ -16,6 +17,7 @@ from inference.engine.weights import LiveWeights
 from inference.protocol import INITIAL_LABEL, PauseMode
 from paceline.models.attention import tree_logits
 from paceline.models.blocks import tree_layout
+from paceline.models.loading import takes_trees
 
 T = TypeVar("T")
 
@@ -37,7 +39,9 @@ class Engine:
         self.pause_mode: PauseMode | None = None
         self.generated_tokens = 0
         self.computed_tokens = 0
-        capacity = cache_tokens or default_capacity(model, max_length)
+        capacity = cache_tokens or (
+            default_capacity(model, max_length) if takes_trees(model) else 16 * max_length
+        )
         self.scheduler = Scheduler(capacity, _BATCH_TOKENS[model.device.type])
         self._cache = Cache(capacity)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -107,16 +111,9 @@ class Engine:
     def _step(self, batch: Batch) -> None:
         if not batch.rows:  # the pass went to making room
             return
-        device = self.model.device
         wanted = sorted({row for _, row in batch.sampled} | {row for _, row, _ in batch.scored})
         index_of = {row: index for index, row in enumerate(wanted)}
-        self._cache.row_slots = torch.tensor([node.slot for node in batch.rows], device=device)
-        logits = tree_logits(
-            self.model,
-            torch.tensor([node.token for node in batch.rows], device=device),
-            tree_layout(batch.runs, device, self._cache),
-            torch.tensor(wanted, dtype=torch.long, device=device),
-        )
+        logits = (self._tree_logits if takes_trees(self.model) else self._flat_logits)(batch, wanted)
         self.computed_tokens += len(batch.rows)
         self.generated_tokens += len(batch.sampled)
         for sequence, row, token in batch.scored:
@@ -127,6 +124,23 @@ class Engine:
             sequence.append(token, logprob, self.label)
             if sequence.finish_reason:
                 self._end(sequence)
+
+    def _tree_logits(self, batch: Batch, wanted: list[int]) -> Tensor:
+        device = self.model.device
+        self._cache.row_slots = torch.tensor([node.slot for node in batch.rows], device=device)
+        return tree_logits(
+            self.model,
+            torch.tensor([node.token for node in batch.rows], device=device),
+            tree_layout(batch.runs, device, self._cache),
+            torch.tensor(wanted, dtype=torch.long, device=device),
+        )
+
+    def _flat_logits(self, batch: Batch, wanted: list[int]) -> Tensor:
+        """With no cache, which is right for any model, and slow."""
+        nodes = list(batch.rows)
+        inputs = (torch.tensor([nodes[row].tokens()], device=self.model.device) for row in wanted)
+        logits = [self.model(each, use_cache=False, logits_to_keep=1).logits[0, -1] for each in inputs]
+        return torch.stack(logits) if logits else torch.empty(0)
 
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

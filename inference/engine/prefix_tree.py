@@ -17,6 +17,14 @@ class Node:
         self.children: dict[int, Node] = {}
         self.users = 0
 
+    def tokens(self) -> list[int]:
+        """From the root down to this one."""
+        node, backwards = self, []
+        while node.parent:
+            backwards.append(node.token)
+            node = node.parent
+        return backwards[::-1]
+
 
 class PrefixTree:
     def __init__(self, capacity: int) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from inference.protocol import Holdings, Invitation, RankFacts
 from inference.transfer.channel import TIMEOUT, Channel, gpu_id
-from inference.transfer.files import mapped_tensors
 from paceline.models.checksums import checksum, weights_digest
+from paceline.models.files import mapped_tensors
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 

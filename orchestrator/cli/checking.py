@@ -10,12 +10,11 @@ import msgspec
 
 from orchestrator.cli.machine import machine_problems
 from orchestrator.processes import describe_exit, python_command
-from orchestrator.runner.inspection import code_problems
+from orchestrator.runner.inspection import code_problems, named_functions
 from paceline.config.loading import load_config
 from paceline.config.resolved import to_toml
 from paceline.config.rules import Problem, Purpose
 from paceline.config.schema import Config
-from paceline.envs import BUILT_IN
 from paceline.hub import ModelNotFound, model_folder
 
 
@@ -66,9 +65,8 @@ def _key_problems(config: Config) -> list[Problem]:
 
 def _code_problems(config: Config) -> list[Problem]:
     """Users' files are imported in a process of their own, since they may start threads, print or exit."""
-    if all(env.env in BUILT_IN for env in config.envs().values()) and ":" not in (
-        config.renderer.dialect or ""
-    ):
+    references = [env.env for env in config.envs().values()] + [config.renderer.dialect or ""]
+    if not (named_functions(config) or any(":" in each for each in references)):
         return code_problems(config)
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "problems.json")

@@ -9,15 +9,21 @@ from typing import BinaryIO
 from paceline.config.tree import ConfigError
 from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder
-from paceline.runfolder.versions import MANIFEST, newest_version
+from paceline.runfolder.versions import ADAPTER_FILES, MANIFEST, newest_version
 
 
-def export_weights(folder: RunFolder, target: Path) -> int:
+def export_weights(folder: RunFolder, target: Path, adapter: bool = False) -> int:
     """The version that it wrote. `target` appears whole or not at all."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists and is not an empty folder; choose another")
     with ExitStack() as stack:
         version, sources = _open_newest(folder, stack)
+        if not adapter:
+            sources = {name: source for name, source in sources.items() if name not in ADAPTER_FILES}
+        elif sources.keys() >= ADAPTER_FILES.keys():
+            sources = {exported: sources[name] for name, exported in ADAPTER_FILES.items()}
+        else:
+            raise ConfigError(f"{folder.path} was not trained with trainer.lora, so it has no adapter")
         is_new = not target.exists()
         staging = (target.absolute().parent if is_new else target) / f".partial-{uuid.uuid4().hex}"
         staging.mkdir(parents=True)

@@ -35,11 +35,14 @@ def run_all(config: Config) -> None:
 
 
 def run_one(config: Config, role: Role, index: int = 0) -> None:
-    with claimed(config, {role} - {"worker"}) as (config_file, locks):
+    """`index` is a worker's, or the trainer's node."""
+    lock = f"{role}-{index}" if index else role
+    with claimed(config, [] if role == "worker" else [lock]) as (config_file, locks):
         if role == "orchestrator":
             wanted = [launches.orchestrator(config_file)]
         elif role == "trainer":
-            wanted = [launches.trainer(config, config_file), *launches.sender(config, config_file)]
+            wanted = [launches.trainer(config, config_file, index)]
+            wanted += [] if index else launches.sender(config, config_file)
         else:
             wanted = [launches.worker(config, config_file, index, with_trainer=False)]
         Supervisor(config, lambda: wanted, Messages(), keeps_logs=False).run(locks)

@@ -1,5 +1,6 @@
 """Checks that this machine has what the roles to be started on it need."""
 
+import importlib.util
 from collections.abc import Collection, Iterator
 
 from inference.vllm.command import VERSION, find_vllm
@@ -28,5 +29,7 @@ def machine_problems(config: Config, roles: Collection[str]) -> Iterator[Problem
             yield (table, "gpus"), f"names GPU {max(listed)}, counting from 0, but {gpus} are visible"
     if runs_vllm and 0 < gpus < inference.vllm.tensor_parallel:
         yield ("inference", "vllm", "tensor_parallel"), f"is more than the {gpus} visible GPUs"
-    if "trainer" in roles and 0 < gpus < trainer.ranks:
+    if "trainer" in roles and 0 < gpus < trainer.ranks_per_node:
         yield ("trainer", "ranks"), f"is more than the {gpus} visible GPUs"
+    if "trainer" in roles and trainer.lora and not importlib.util.find_spec("peft"):
+        yield ("trainer", "lora"), "needs peft. Run `pip install peft`"

@@ -85,9 +85,15 @@ def rollouts(run_dir: RunDir, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def export(run_dir: RunDir, out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR")]) -> None:
+def export(
+    run_dir: RunDir,
+    out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only the LoRA adapter, for peft.")
+    ] = False,
+) -> None:
     """Write the newest published weights as a Hugging Face folder."""
-    version = export_weights(_existing(run_dir), out_dir)
+    version = export_weights(_existing(run_dir), out_dir, adapter)
     print(f"Exported version {version} to {out_dir}")
 
 
@@ -98,11 +104,16 @@ def orchestrator(files: Files, assignments: Assignments = None) -> None:
 
 
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")
-def trainer(files: Files, assignments: Assignments = None) -> None:
-    """Run the trainer's ranks."""
-    launching.run_one(
-        checked_config(files, assignments, purpose="train", load_envs=False, starts=["trainer"]), "trainer"
-    )
+def trainer(
+    files: Files,
+    assignments: Assignments = None,
+    node: Annotated[int, typer.Option(min=0, help="Which of trainer.nodes this is.")] = 0,
+) -> None:
+    """Run the trainer's ranks on this machine."""
+    config = checked_config(files, assignments, purpose="train", load_envs=False, starts=["trainer"])
+    if node >= config.trainer.nodes:
+        raise ConfigError(f"--node {node}: nodes count from 0, and trainer.nodes is {config.trainer.nodes}")
+    launching.run_one(config, "trainer", node)
 
 
 @app.command(rich_help_panel="One role, for a cluster's own supervisor")

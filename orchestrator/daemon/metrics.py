@@ -11,6 +11,11 @@ _STEP_FIGURES = {
     "loss": "Loss",
     "grad_norm": "Gradient norm before clipping",
     "mismatch": "KL estimate between sampler and trainer",
+    "entropy": "Mean entropy of the trained tokens",
+    "clipped_share": "Share of tokens that the loss clipped or masked",
+    "tokens_per_s": "Sample tokens per second of the trainer's time",
+    "mfu": "Share of the GPUs' peak arithmetic",
+    "memory_gib": "The first rank's memory in GiB",
     "staleness_max": "Largest staleness",
     "train_s": "Seconds that the trainer computed",
 }

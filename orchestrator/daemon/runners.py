@@ -112,7 +112,7 @@ class Runners:
         patience_s, ending = _CLOSE_PATIENCE_S, None
         try:
             first = await channel.receive()
-            if isinstance(first, messages.CannotStart):
+            if isinstance(first, messages.CannotGoOn):
                 raise _CannotStart(first.reason)
             if first:
                 self._welcome(seat, channel, first)
@@ -155,6 +155,8 @@ class Runners:
                 message = await channel.receive()
             if message is None:
                 return
+            if isinstance(message, messages.CannotGoOn):
+                raise Fatal(message.reason)
             if isinstance(message, messages.Finished):
                 del seat.jobs[message.group_id]
             if not isinstance(message, messages.Heartbeat):

@@ -27,6 +27,7 @@ def _branches(episode: EpisodeRecord) -> list[Sample]:
         return []
     turns, samples = episode.turns, []
     owed = {index for index, turn in enumerate(turns) if turn.trained}
+    episode_tokens = sum(count(turns[index].token_ids) for index in owed)
     while owed:
         last = max(owed)
         token_ids = prompt_ids(turns, last) + turns[last].token_ids
@@ -51,6 +52,7 @@ def _branches(episode: EpisodeRecord) -> list[Sample]:
                 logprobs=logprobs,
                 temperatures=pack_floats(temperatures),
                 advantage=episode.advantage,
+                episode_tokens=episode_tokens,
             )
         )
     return samples

@@ -91,7 +91,7 @@ class Runner:
         record = await play_group(job, live, open_session, on_task)
         lane.url = None  # it no longer counts as load
         record.path = "endpoint" if endpoint else "renderer"
-        summary = conclude(record, job.split)
+        summary = conclude(record, job.split, self._config)
         self._channel.send(messages.Finished(job.group_id, summary, encode_record(record)))
 
     def _path(self, endpoint: EndpointConfig | None, lane: Lane) -> Path:
@@ -109,11 +109,11 @@ async def main(config: Config, descriptor: int, index: int) -> None:
     async with AsyncExitStack() as stack:
         try:
             await runner.start(stack, index)
-        except Fatal as error:
-            channel.send(messages.CannotStart(str(error)))
-            await channel.receive()
-        else:
             await runner.serve()
+        except* Fatal as errors:
+            channel.send(messages.CannotGoOn(str(errors.exceptions[0])))
+            while await channel.receive():
+                pass
 
 
 if __name__ == "__main__":

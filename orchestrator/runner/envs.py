@@ -8,7 +8,6 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.user_code import NotFound, load_named
 from paceline.config.schema import Config, EnvConfig
 from paceline.config.tree import suggestion
 from paceline.env import Env
@@ -17,6 +16,7 @@ from paceline.episode import Split, Task
 from paceline.hooks import call_hook
 from paceline.role import Fatal
 from paceline.tool_schema import signature_of
+from paceline.user_code import NotFound, load_named
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 
 from orchestrator.runner.envs import env_class
-from orchestrator.user_code import NotFound
 from paceline.config.resolved import from_toml
 from paceline.config.rules import Problem
 from paceline.config.schema import Config
 from paceline.config.tree import Key, suggestion
+from paceline.user_code import NotFound, load_named
 
 
 def code_problems(config: Config) -> list[Problem]:
@@ -29,6 +29,12 @@ def code_problems(config: Config) -> list[Problem]:
             found += _argument_problems(env_class(env.env), env.args, key)
         except (Exception, SystemExit) as error:
             found.append(((*key, "env"), _explain(error)))
+    for where, reference in named_functions(config).items():
+        try:
+            if not callable(load_named(reference)):
+                raise NotFound(f"{reference} is not a function")
+        except (Exception, SystemExit) as error:
+            found.append((where, _explain(error)))
     if config.renderer.dialect:
         from orchestrator.chat.rendering import check_dialect
 
@@ -37,6 +43,14 @@ def code_problems(config: Config) -> list[Problem]:
         except (Exception, SystemExit) as error:
             found.append((("renderer", "dialect"), _explain(error)))
     return found
+
+
+def named_functions(config: Config) -> dict[Key, str]:
+    references: dict[Key, str | None] = {
+        ("trainer", "loss", "name"): config.trainer.loss.name,
+        ("train", "advantage", "function"): config.train.advantage.function,
+    }
+    return {key: text for key, text in references.items() if config.train.envs and text and ":" in text}
 
 
 def _argument_problems(kind: type, args: dict[str, Any], key: Key) -> Iterator[Problem]:

@@ -38,7 +38,7 @@ class Ready(msgspec.Struct, tag=True):
     envs: list[EnvFacts]
 
 
-class CannotStart(msgspec.Struct, tag=True):
+class CannotGoOn(msgspec.Struct, tag=True):
     reason: str
 
 
@@ -59,7 +59,7 @@ class Heartbeat(msgspec.Struct, tag=True):
 
 
 ToRunner = Play | Workers
-FromRunner = Ready | CannotStart | Started | Finished | Heartbeat
+FromRunner = Ready | CannotGoOn | Started | Finished | Heartbeat
 
 
 class Channel:

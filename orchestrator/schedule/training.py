@@ -11,6 +11,8 @@ from orchestrator.schedule.slots import Slots
 from paceline.config.schema import Config
 from paceline.runfolder.versions import StepResult
 
+_REPLACED = -1
+
 
 class Training:
     def __init__(self, config: Config, ledger: Ledger, sizes: Mapping[str, int]) -> None:
@@ -25,7 +27,8 @@ class Training:
 
         self._slots.open_step = ledger.sealed_steps() + 1
         in_open_step = ledger.groups_of_step(self._slots.open_step)
-        self._slots.filled = len(in_open_step)
+        self._refills = sum(group.place == _REPLACED for group in in_open_step)
+        self._slots.filled = len(in_open_step) - self._refills
         self._batched = sum(group.status == "batched" for group in in_open_step)
         self._seal_if_full()
 
@@ -60,6 +63,9 @@ class Training:
             _, _, group = heapq.heappop(self._finished)
             assert group.summary
             group.step = self._slots.open_step
+            if group.summary.drop_reason == "no_signal" and self._refills < self._config.train.max_refills:
+                self._replace(group)
+                continue
             if group.summary.drop_reason:
                 group.drop(group.summary.drop_reason)
             else:
@@ -79,6 +85,14 @@ class Training:
                 self._ledger.save(group)
         return groups
 
+    def _replace(self, group: Group) -> None:
+        """It is recorded with the open step, but leaves its slot to another."""
+        group.drop("no_signal")
+        group.place = _REPLACED
+        self._ledger.save(group)
+        self._slots.release(group.version)
+        self._refills += 1
+
     def _admit(self, version: int) -> Group | None:
         size = self._config.train.group_size
         if not (self._slots.can_admit(version) and self.backlog.has_room(size)):
@@ -94,4 +108,4 @@ class Training:
         if self._slots.step_is_full:
             self._ledger.seal(self._slots.open_step)
             self._slots.open_next_step()
-            self._batched = 0
+            self._batched = self._refills = 0

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from orchestrator.processes import python_command
 from orchestrator.supervisor.child import Launch
@@ -59,19 +60,24 @@ def sender(config: Config, config_file: Path) -> list[Launch]:
     ]
 
 
-def trainer(config: Config, config_file: Path) -> Launch:
+def trainer(config: Config, config_file: Path, node: int = 0) -> Launch:
+    settings, first_node = config.trainer, urlsplit(f"//{config.trainer.address}")
+    meeting, is_local = ["--standalone", "--local-addr=127.0.0.1"], True
+    if settings.nodes > 1:
+        meeting = [f"--nnodes={settings.nodes}", f"--node-rank={node}"]
+        meeting += [f"--master-addr={first_node.hostname}", f"--master-port={first_node.port}"]
+        is_local = is_loopback(first_node.hostname or "")
     torchrun = python_command(
         "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={config.trainer.ranks}",
+        *meeting,
+        f"--nproc-per-node={settings.ranks_per_node}",
         "--no-python",  # torchrun's own way to start Python has no -P
     )
     return Launch(
         "trainer",
         "trainer",
         torchrun + python_command("trainer", config_file),
-        _for_models(config) | _ON_LOOPBACK,
+        _for_models(config) | (_ON_LOOPBACK if is_local else {}),
         GpuPlan(config, visible_gpus(), with_trainer=True).trainer,
     )
 
@@ -83,7 +89,7 @@ def _for_weights(config: Config) -> dict[str, str]:
 
 def _for_models(config: Config) -> dict[str, str]:
     # More threads than cores is far worse than too few: they spin while they wait for each other.
-    computing = config.inference.workers + (config.trainer.ranks if config.train.envs else 0)
+    computing = config.inference.workers + (config.trainer.ranks_per_node if config.train.envs else 0)
     return (
         _EVERYWHERE
         | _KEEP_FREED_MEMORY

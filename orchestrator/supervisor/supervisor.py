@@ -202,7 +202,9 @@ class Supervisor:
         ranks = {entry.pid for entry in registered(self._folder, "trainer")}
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             ranks &= {each.pid for each in psutil.Process(child.process.pid).children(recursive=True)}
-            if len(ranks) < self._config.trainer.ranks:  # still starting, so there is nothing to save
+            if (
+                len(ranks) < self._config.trainer.ranks_per_node
+            ):  # still starting, so there is nothing to save
                 return False
             for pid in ranks:
                 os.kill(pid, signal.SIGTERM)

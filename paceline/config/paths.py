@@ -25,7 +25,12 @@ def _anchored(key: Key, text: str, folder: Path) -> str:
             return _absolute(text, folder) if cannot_be_hub_name or (folder / text).is_dir() else text
         case ("inference", "vllm", "command") if "/" in text:
             return _absolute(text, folder)
-        case (_, "envs", _, "env") | ("renderer", "dialect"):
+        case (
+            (_, "envs", _, "env")
+            | ("renderer", "dialect")
+            | ("trainer", "loss", "name")
+            | ("train", "advantage", "function")
+        ):
             file, _, name = text.rpartition(":")
             return f"{_absolute(file, folder)}:{name}" if file.endswith(".py") else text
         case (_, "envs", _, "args", *_, name) if name == "path" or name.endswith("_path"):

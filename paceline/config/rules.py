@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
+from paceline.config.losses import PRESETS, idle_keys
 from paceline.config.schema import Config, EnvConfig
-from paceline.config.tree import Key
+from paceline.config.tree import Key, suggestion
 from paceline.hub import cached_folder
 from paceline.listening import is_loopback
 
@@ -34,7 +35,7 @@ def problems(config: Config, purpose: Purpose) -> list[Problem]:
         *_ports(config),
     ]
     if purpose == "train":
-        found += _training(config)
+        found += [*_training(config), *_algorithm(config), *_trainer(config)]
     elif purpose == "eval" and not config.eval.envs:
         found.append((("eval", "envs"), "add at least one env, such as [eval.envs.mine]"))
     if Path(config.run.dir).is_file():
@@ -100,6 +101,35 @@ def _training(config: Config) -> Iterator[Problem]:
             yield key, "is for eval envs only: the trainer's probabilities are over the whole vocabulary"
 
 
+def _algorithm(config: Config) -> Iterator[Problem]:
+    loss, advantage = config.trainer.loss, config.train.advantage
+    if loss.name not in PRESETS and ":" not in loss.name:
+        hint = suggestion(loss.name, PRESETS) or f"; the built-in ones are {', '.join(PRESETS)}"
+        yield ("trainer", "loss", "name"), f'{loss.name} is not built in, nor "file.py:function"{hint}'
+    else:
+        for key in idle_keys(loss):
+            yield ("trainer", "loss", key), f"has no effect on the loss {loss.name}"
+    if advantage.function and ":" not in advantage.function:
+        yield ("train", "advantage", "function"), 'must be "file.py:function" or "package.module:function"'
+    if advantage.function and advantage.divide_by_std is not None:
+        yield ("train", "advantage", "divide_by_std"), "has no effect on train.advantage.function"
+    if (penalty := advantage.length_penalty) and penalty.full_tokens <= penalty.free_tokens:
+        yield ("train", "advantage", "length_penalty", "full_tokens"), "must be more than free_tokens"
+
+
+def _trainer(config: Config) -> Iterator[Problem]:
+    trainer = config.trainer
+    for key, divisor in (("nodes", trainer.nodes), ("replicas", trainer.replicas)):
+        if trainer.ranks % divisor:
+            yield (
+                ("trainer", key),
+                f"must divide trainer.ranks = {trainer.ranks}, which counts all nodes' ranks",
+            )
+    address = f"http://{trainer.address}"
+    if trainer.nodes > 1 and not (_is_http(address) and urlsplit(address).port):
+        yield ("trainer", "address"), 'must be the first node\'s host and a free port, such as "gpu1:29500"'
+
+
 def _inference(config: Config) -> Iterator[Problem]:
     inference = config.inference
     if not (inference.workers or inference.urls or inference.dns) and config.samples_for_itself:
@@ -122,8 +152,8 @@ def _gpus(config: Config) -> Iterator[Problem]:
     for table, gpus in (("trainer", trainer.gpus), ("inference", inference.gpus)):
         if len(set(gpus)) < len(gpus):
             yield (table, "gpus"), "names a GPU twice"
-    if trainer.gpus and len(trainer.gpus) != trainer.ranks:
-        yield ("trainer", "gpus"), f"must name one GPU for each of trainer.ranks = {trainer.ranks}"
+    if trainer.gpus and len(trainer.gpus) != trainer.ranks_per_node:
+        yield ("trainer", "gpus"), f"must name one GPU for each of a node's {trainer.ranks_per_node} ranks"
     if inference.engine == "vllm" and len(inference.gpus) % (size := inference.vllm.tensor_parallel):
         yield ("inference", "gpus"), f"must name a multiple of inference.vllm.tensor_parallel = {size} GPUs"
 

@@ -86,12 +86,27 @@ class EvalEnvConfig(EnvConfig, frozen=True, kw_only=True):
     endpoint: EndpointConfig | None = None
 
 
+class LengthPenalty(Table, frozen=True, kw_only=True):
+    free_tokens: Count
+    full_tokens: Positive
+    size: AboveZero = 1.0
+
+
+class AdvantageConfig(Table, frozen=True, kw_only=True):
+    function: Name | None = None
+    divide_by_std: bool | None = None
+    mask_truncated: bool = False
+    length_penalty: LengthPenalty | None = None
+
+
 class TrainConfig(Table, frozen=True, kw_only=True):
     groups_per_step: Positive = 8
     group_size: Annotated[int, Meta(ge=2)] = 8
     max_staleness: Count = 2
     lookahead: Count | None = None
     concurrency: Positive = 1024
+    max_refills: Count = 0
+    advantage: AdvantageConfig = field(default_factory=AdvantageConfig)
     sampling: Sampling = field(default_factory=Sampling)
     envs: dict[str, TrainEnvConfig] = {}
 
@@ -103,19 +118,57 @@ class EvalConfig(Table, frozen=True, kw_only=True):
 
 
 class LossConfig(Table, frozen=True, kw_only=True):
-    max_ratio: Annotated[float, Meta(ge=1)] = 2.0
+    """What is None comes from the preset that `name` stands for."""
+
+    name: Name = "cispo"
+    normalize: Literal["tokens", "sequences", "constant"] | None = None
+    kl: AtLeastZero = 0.0
+    min_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_ratio: Annotated[float, Meta(ge=1)] | None = None
+    ratio_of: Literal["token", "sequence"] | None = None
+    clip_low: Share | None = None
+    clip_high: AboveZero | None = None
+    dual_clip: Annotated[float, Meta(gt=1)] | None = None
+    max_shift: Share | None = None
+    drift_penalty: AtLeastZero | None = None
+    args: dict[str, Any] = {}
+
+
+class ScheduleConfig(Table, frozen=True, kw_only=True):
+    warmup_steps: Count = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    final_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
+class LoraConfig(Table, frozen=True, kw_only=True):
+    rank: Positive
+    alpha: Positive | None = None
+    targets: list[str] = []
 
 
 class TrainerConfig(Table, frozen=True, kw_only=True):
     ranks: Positive = 1
+    replicas: Positive = 1
+    nodes: Positive = 1
+    address: Name | None = None
     gpus: list[Count] = []
     lr: AtLeastZero = 1e-6
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     weight_decay: AtLeastZero = 0.0
     max_grad_norm: AboveZero = 1.0
     micro_batch_tokens: Positive | None = None
+    recompute: bool | None = None
+    compile: bool | None = None
+    cpu_offload: bool = False
     checkpoint_every: Positive = 10
+    keep_checkpoints: Positive = 1
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    lora: LoraConfig | None = None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
 
 
 class VllmConfig(Table, frozen=True, kw_only=True):

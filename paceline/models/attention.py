@@ -50,6 +50,23 @@ class TreeLayout:
         self.blocks = blocks
         self.store = store
 
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """From [1, heads, row, size] and keys of [tokens, heads, size], to [1, row, heads, size]."""
+        outputs = [
+            scaled_dot_product_attention(
+                query[:, :, block.queries],
+                keys.index_select(0, block.keys).transpose(0, 1)[None],
+                values.index_select(0, block.keys).transpose(0, 1)[None],
+                attn_mask=block.bias(self.positions, window, query.dtype),
+                scale=scale,
+                enable_gqa=True,
+            ).transpose(1, 2)
+            for block in self.blocks
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
 
 def tree_logits(model: nn.Module, token_ids: Tensor, layout: TreeLayout, rows: Tensor) -> Tensor:
     """[rows, vocabulary]: the logits that follow the tokens at `rows`, and no others."""
@@ -77,19 +94,8 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     for option, feature in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
         if options.get(option) is not None:
-            raise Fatal(f"this model uses {feature}, which Paceline does not support")
+            raise Fatal(f"this model uses {feature}, which its config does not show")
     keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if tree_layout.store:
         keys, values = tree_layout.store.exchange(module.layer_idx, keys, values)
-    outputs = [
-        scaled_dot_product_attention(
-            query[:, :, block.queries],
-            keys.index_select(0, block.keys).transpose(0, 1)[None],
-            values.index_select(0, block.keys).transpose(0, 1)[None],
-            attn_mask=block.bias(tree_layout.positions, sliding_window, query.dtype),
-            scale=scaling,
-            enable_gqa=True,
-        ).transpose(1, 2)
-        for block in tree_layout.blocks
-    ]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+    return tree_layout.attend(query, keys, values, scaling, sliding_window).contiguous(), None

@@ -6,6 +6,8 @@ from paceline.runfolder.files import numbered_folders
 from paceline.runfolder.layout import RunFolder
 
 MANIFEST = "manifest.json"
+ADAPTER_FILES = {"adapter.weights": "adapter_model.safetensors", "adapter.config": "adapter_config.json"}
+"""A version's names for them, which no loader picks up beside the merged weights, and then peft's."""
 
 
 class StepResult(msgspec.Struct, kw_only=True):
@@ -13,7 +15,9 @@ class StepResult(msgspec.Struct, kw_only=True):
     grad_norm: float | None = 0.0
     mismatch: float | None = 0.0
     """The mean of r - 1 - log r, where r is the trainer's probability over the sampler's."""
-    capped_share: float = 0.0
+    entropy: float | None = None
+    reference_kl: float | None = None
+    clipped_share: float = 0.0
     loss_tokens: int = 0
     sample_tokens: int = 0
     computed_tokens: int = 0
@@ -21,6 +25,9 @@ class StepResult(msgspec.Struct, kw_only=True):
     non_finite: bool = False
     lr: float = 0.0
     train_s: float = 0.0
+    tokens_per_s: float = 0.0
+    mfu: float | None = None
+    memory_gib: float = 0.0
 
     @property
     def changed_weights(self) -> bool:

@@ -10,10 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inference.client import RequestRefused, WorkerClient, WorkerUnavailable, http_session
 from inference.protocol import INITIAL_LABEL
-from inference.transfer.files import mapped_tensors
 from orchestrator.fleet.handshake import check_sampling
 from orchestrator.fleet.transports import Broadcast, Files
 from paceline.models.checksums import checksum, weights_digest
+from paceline.models.files import mapped_tensors
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.requests import PROMPT, ask, assert_exact
 from tests.support.servers import MAX_LENGTH

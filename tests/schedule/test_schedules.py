@@ -91,6 +91,7 @@ def configs(draw):
     train = {
         "groups_per_step": draw(st.integers(1, 4)),
         "group_size": 2,
+        "max_refills": draw(st.integers(0, 3)),
         "max_staleness": staleness,
         "lookahead": draw(st.none() | st.integers(0, staleness)),
         "concurrency": draw(st.sampled_from([2, 5, 100])),
@@ -130,7 +131,12 @@ def test_any_schedule_ends_within_the_bound_with_every_group_accounted_for(confi
     train = [group for group in groups if group.split == "train"]
     assert all(group.status in ("trained", "evaluated") or group.reason for group in groups)
     assert {group.reason for group in groups} <= {None, "no_signal", "errors", "non_finite", "crashes"}
-    assert Counter(group.step for group in train) == dict.fromkeys(
+    replaced = [group for group in train if group.place == -1]
+    assert all(group.reason == "no_signal" for group in replaced)
+    for step in range(1, steps + 1):
+        idle = sum((group.step, group.reason) == (step, "no_signal") for group in train)
+        assert sum(group.step == step for group in replaced) == min(idle, config.train.max_refills)
+    assert Counter(group.step for group in train if group not in replaced) == dict.fromkeys(
         range(1, steps + 1), config.train.groups_per_step
     )
     for group in train:

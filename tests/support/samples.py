@@ -2,11 +2,8 @@
 
 import random
 
-import torch
-
-from paceline.arrays import floats, ints, pack_floats, pack_ints
+from paceline.arrays import pack_floats, pack_ints
 from paceline.wire import Sample
-from tests.support.models import plain_logprobs
 
 
 def sample(token_ids, positions, advantage=1.0, logprobs=None, temperatures=None):
@@ -33,17 +30,3 @@ def random_samples(seed, count=12, longest=20):
         temperatures = rng.choices([0.6, 1.3], k=len(positions))
         samples.append(sample(tokens, positions, rng.uniform(-1, 1), logprobs, temperatures))
     return samples
-
-
-def unpacked_loss(model, samples, max_ratio=2.0):
-    """The mean over loss tokens, from the definition and with plain transformers."""
-    terms = []
-    for each in samples:
-        tokens, temperatures = ints(each.token_ids).tolist(), floats(each.temperatures).tolist()
-        at = {t: plain_logprobs(model, tokens[:1], tokens[1:], t) for t in set(temperatures)}
-        for position, sampled, t in zip(
-            ints(each.loss_positions), floats(each.logprobs), temperatures, strict=True
-        ):
-            logprob = at[t][position - 1]
-            terms.append(-min(max_ratio, (logprob - sampled).exp().item()) * each.advantage * logprob)
-    return torch.stack(terms).mean()

@@ -73,7 +73,7 @@ class Stage:
         record = await play_group(
             job, live, lambda seed: self.session(seed, path, env.max_turns), lambda _: None
         )
-        self.summary = conclude(record, "train")
+        self.summary = conclude(record, "train", self.config)
         return record
 
 

@@ -6,54 +6,67 @@ from pathlib import Path
 import msgspec
 import torch
 
-from paceline.config.schema import TrainerConfig
-from paceline.models.loading import load_model
+from paceline.config.schema import Config
 from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.versions import StepResult
 from paceline.wire import Sample
-from trainer.checkpoints import load_checkpoint, save_checkpoint
+from trainer import publishing
+from trainer.checkpoints import Checkpoints
 from trainer.learner import Learner
 from trainer.ranks import Ranks
-from trainer.sharding import shard, whole
 
 model_folder, scratch = map(Path, sys.argv[1:])
 ranks, outcomes = Ranks(), {}
-cases = msgspec.msgpack.decode((scratch / "cases").read_bytes(), type=dict[str, list[list[Sample]]])
+cases = msgspec.msgpack.decode(
+    (scratch / "cases").read_bytes(), type=dict[str, tuple[dict, list[list[Sample]]]]
+)
 
 
-def new_learner(**settings):
-    model = load_model(model_folder, torch.float32)
-    shard(model, ranks, torch.float32)
-    return Learner(model, ranks, TrainerConfig(lr=0.01, **settings))
+def config_with(folder="run", **trainer):
+    trainer["replicas"] = min(ranks.count, trainer.get("replicas", 1))
+    tables = {"run": {"dir": str(scratch / folder)}, "model": {"name": str(model_folder)}, "trainer": trainer}
+    return msgspec.convert(tables | {"train": {"sampling": {"max_tokens": 50}}}, Config)
 
 
 def accumulate(learner, batches):
+    batches = batches + [[]] * (-len(batches) % ranks.count)
     for batch in batches[ranks.rank :: ranks.count]:
         learner.accumulate(batch)
 
 
-def weights(learner):
-    return {name: whole(each).detach().clone() for name, each in learner.model.named_parameters()}
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
-for case, batches in cases.items():
-    learner = new_learner(max_grad_norm=0.01 if case == "clipped" else 1e9)
+for case, (settings, batches) in cases.items():
+    learner = Learner(config_with(**{"max_grad_norm": 1e9} | settings), ranks)
     accumulate(learner, batches)
-    result = msgspec.structs.asdict(learner.finish_gradients())
-    outcomes[case] = result, {name: whole(each.grad) for name, each in learner.model.named_parameters()}
+    result = msgspec.structs.asdict(learner.finish_gradients()[0])
+    outcomes[case] = (
+        result,
+        {name: whole(each.grad) for name, each in learner.policy.model.named_parameters()},
+    )
 
-# Two ranks run first and save; one rank then resumes from that.
-learner, folder = new_learner(), RunFolder(scratch / "run")
-if ranks.count == 2:
-    for case in ("uneven", "not finite"):
-        accumulate(learner, cases[case])
-        learner.step()
-    save_checkpoint(learner.state(), folder, 2, ranks)
+# The most ranks run first and save; fewer then resume from that.
+config = config_with(f"run-{ranks.count}", replicas=2 if ranks.count == 4 else 1)
+learner, checkpoints = Learner(config, ranks), Checkpoints(RunFolder(scratch / "run"), ranks, keep=2)
+if ranks.count == 4:
+    for step, case in enumerate(("in two", "uneven", "not finite"), 1):
+        accumulate(learner, cases[case][1])
+        learner.step(0.01)
+        checkpoints.save_in_background(learner.state(), step)
 else:
-    load_checkpoint(learner.state(), folder, 2, ranks)
-learner.logprobs([1, 2, 3])
-accumulate(learner, cases["in two"])
-learner.step()
-outcomes["resumed"] = weights(learner)
+    checkpoints.load(learner.state(), 3)
+accumulate(learner, cases["in two"][1])
+learner.step(0.01)
+checkpoints.wait()
+outcomes["resumed"] = {name: whole(each) for name, each in learner.policy.model.named_parameters()}
+
+publishing._SHARD_BYTES = 30_000
+publisher = publishing.Publisher(learner.policy, config, ranks, lambda version: None)
+publisher.publish(4, StepResult(loss_tokens=1))
+accumulate(learner, cases["in two"][1])
+publisher.wait()
 
 if ranks.is_first:
     torch.save(outcomes, scratch / f"{ranks.count}.pt")

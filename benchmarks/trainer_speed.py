@@ -1,0 +1,155 @@
+"""Whole optimizer steps through the real trainer, beside a plain transformers loop on the same samples.
+
+On a GPU the model has the shape of Qwen3-0.6B; on a CPU, model and batches are small. Weights are random.
+docs/benchmarks.md has the set-up.
+"""
+
+import argparse
+import gc
+import os
+import random
+import statistics
+import tempfile
+import time
+
+import msgspec
+import torch
+import transformers
+
+from paceline.arrays import count, ints, pack_floats, pack_ints
+from paceline.config.schema import Config
+from paceline.wire import Sample
+from trainer.learner import Learner
+from trainer.ranks import Ranks
+from trainer.rounds import last_rounds, token_budget
+
+ON_GPU = torch.cuda.is_available()
+SHRINK = 1 if ON_GPU else 8
+SHAPE = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151_936}
+SHAPE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+if not ON_GPU:
+    SHAPE |= {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 768, "vocab_size": 8192}
+    SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+
+
+def tokens(length):
+    return random.choices(range(SHAPE["vocab_size"]), k=max(1, length // SHRINK))
+
+
+def sample(token_ids, positions):
+    zeros, ones = (pack_floats([value] * len(positions)) for value in (-12.0, 1.0))
+    return Sample(
+        token_ids=pack_ints(token_ids),
+        loss_positions=pack_ints(positions),
+        logprobs=zeros,
+        temperatures=ones,
+        advantage=random.choice([-1.0, 1.0]),
+    )
+
+
+def long_sequences():
+    return [sample(ids, range(1, len(ids))) for ids in (tokens(16_384), tokens(16_384))]
+
+
+def groups():
+    prompts = [tokens(2048) for _ in range(4)]
+    sequences = [(prompt + tokens(256), len(prompt)) for prompt in prompts for _ in range(8)]
+    return [sample(ids, range(start, len(ids))) for ids, start in sequences]
+
+
+def ragged_episodes():
+    samples = []
+    for prompt in [tokens(random.randint(500, 2500)) for _ in range(4)]:
+        for _ in range(8):
+            ids, positions = list(prompt), []
+            for turn in range(random.randint(1, 5)):
+                ids += tokens(random.randint(20, 400)) if turn else []
+                reply = tokens(random.randint(20, 200))
+                positions += range(len(ids), len(ids) + len(reply))
+                ids += reply
+            samples.append(sample(ids, positions))
+    return samples
+
+
+def paceline_step(folder, ranks, compiles):
+    tables = {"run": {"dir": "-"}, "model": {"name": folder}, "trainer": {"compile": compiles}}
+    config = msgspec.convert(tables, Config)
+    learner = Learner(config, ranks)
+
+    def step(samples):
+        for (batch,) in last_rounds(samples, 1, token_budget(config.trainer, learner.policy)):
+            learner.accumulate(batch)
+        return learner.step(1e-6).memory_gib
+
+    return step
+
+
+def plain_step(folder, ranks, recomputes):
+    """Autocast, SDPA and fused AdamW, with logits only where there is loss. Equal lengths go four at a time."""
+    model = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        .to(ranks.device)
+        .train()
+    )
+    if recomputes:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def step(samples):
+        size = 4 if len({each.loss_positions for each in samples}) == 1 and len(samples) > 2 else 1
+        for batch in (samples[start : start + size] for start in range(0, len(samples), size)):
+            ids = torch.tensor([ints(each.token_ids).tolist() for each in batch], device=ranks.device)
+            positions = torch.tensor(ints(batch[0].loss_positions).tolist(), device=ranks.device)
+            with torch.autocast(ranks.device.type, torch.bfloat16, enabled=ON_GPU):
+                logits = model(ids, logits_to_keep=positions - 1, use_cache=False).logits
+            torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1).float(), ids[:, positions].flatten()
+            ).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
+
+    return step
+
+
+def measure(step, work, steps):
+    """Sample tokens per second, the peak GiB, and the graphs compiled after two steps of warm-up."""
+    random.seed(0)
+    rates, memory, graphs = [], [], []
+    for _ in range(2 + steps):
+        samples, started = work(), time.perf_counter()
+        memory.append(step(samples))
+        if ON_GPU:
+            torch.cuda.synchronize()
+        rates.append(sum(count(each.token_ids) for each in samples) / (time.perf_counter() - started))
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    return statistics.median(rates[2:]), max(memory[2:]), graphs[-1] - graphs[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", default=None, help="on a CPU too")
+    args = parser.parse_args()
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    ranks = Ranks(torch.distributed.HashStore())
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE)).save_pretrained(folder)
+        for work in (long_sequences, groups, ragged_episodes):
+            rate, memory, graphs = measure(paceline_step(folder, ranks, args.compile), work, args.steps)
+            gc.collect()
+            plain, _, _ = measure(
+                plain_step(folder, ranks, ON_GPU and work is long_sequences), work, args.steps
+            )
+            gc.collect()
+            print(
+                f"{work.__name__:<16}{rate:8.0f} tokens/s in {memory:.1f} GiB, {graphs} graphs after warm-up; "
+                f"plain loop {plain:.0f} tokens/s; ratio {rate / plain:.2f}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Whole runs with the trainer's options."""
+
+import os
+import signal
+import statistics
+
+import psutil
+import pytest
+import torch
+
+from inference.vllm.__main__ import reserved_port
+from tests.support.runs import Run, assert_accounted_for, paceline
+
+
+@pytest.mark.parametrize("engine", ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_lora_reaches_the_workers_and_resumes(tmp_path, tiny_model, engine):
+    settings = [
+        "trainer.lora.rank=4",
+        "trainer.ranks=2",
+        "train.max_staleness=0",
+        f"inference.engine={engine}",
+    ]
+    with Run(tmp_path, tiny_model, *settings, "trainer.loss.kl=0.01", "trainer.checkpoint_every=1") as run:
+        run.finish()
+        run.finish("--set=run.steps=4", "--set=trainer.ranks=1", "--set=inference.engine=embedded")
+        assert all(line["mismatch"] < 1e-8 for line in run.steps())
+        assert run.steps()[0]["reference_kl"] < 1e-8 < 1e-4 < run.steps()[3]["reference_kl"]
+        paceline("export", run.folder.path, tmp_path / "adapter", "--adapter")
+        assert (tmp_path / "adapter" / "adapter_config.json").exists()
+
+
+def test_a_trainer_on_two_nodes_outlives_the_death_of_one(tmp_path, tiny_model):
+    with reserved_port("127.0.0.1", 0) as port:
+        settings = ["trainer.ranks=2", "trainer.nodes=2", f"trainer.address=127.0.0.1:{port}", "run.steps=16"]
+        with Run(tmp_path, tiny_model, *settings, "train.envs.low.args.think_s=0.5", "eval.every=0") as run:
+            second, first = run.start("--node=1", command="trainer"), run.start()
+            run.reach_step(3)
+            (rank,) = [pid for pid in run.pids("trainer") if psutil.Process(pid).environ()["RANK"] == "1"]
+            os.kill(rank, signal.SIGKILL)
+            assert (first.wait(), second.wait()) == (0, 0)
+            assert_accounted_for(run, 16)
+
+
+def test_a_fault_in_the_users_advantages_ends_the_run_with_its_cause(tmp_path, tiny_model):
+    (tmp_path / "own.py").write_text("def broken(rewards):\n    return 1 / 0\n")
+    with Run(tmp_path, tiny_model, f"train.advantage.function={tmp_path}/own.py:broken") as run:
+        assert run.finish(code=1).endswith("ZeroDivisionError: division by zero\n")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_whole_loop_teaches_a_small_model(tmp_path, tiny_model):
+    settings = ["run.steps=40", "train.groups_per_step=8", "train.group_size=8", "trainer.lr=3e-3"]
+    with Run(tmp_path, tiny_model, *settings, "eval.every=0") as run:
+        run.finish()
+        rewards = [line["reward"] for line in run.steps()]
+        assert statistics.mean(rewards[-5:]) > statistics.mean(rewards[:5]) + 0.15

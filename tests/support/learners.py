@@ -1,0 +1,33 @@
+"""The real learner as a single rank, in the test's own process."""
+
+import functools
+import os
+from unittest import mock
+
+import msgspec
+import torch
+
+from paceline.config.schema import Config
+from trainer.learner import Learner
+from trainer.ranks import Ranks
+
+
+@functools.cache
+def one_rank():
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    with mock.patch.dict(os.environ, place):
+        return Ranks(torch.distributed.HashStore())
+
+
+def config_of(folder, run_dir="-", dtype="float32", **trainer):
+    tables = {"run": {"dir": str(run_dir)}, "model": {"name": str(folder), "dtype": dtype}}
+    tables |= {"trainer": {"max_grad_norm": 1e9} | trainer, "train": {"sampling": {"max_tokens": 50}}}
+    return msgspec.convert(tables, Config)
+
+
+def learner_of(folder, **settings):
+    return Learner(config_of(folder, **settings), one_rank())
+
+
+def gradients_of(model):
+    return {name: each.grad.cpu() for name, each in model.named_parameters() if each.grad is not None}

@@ -1,0 +1,101 @@
+"""What a GPU uses. On a CPU the varlen kernel is scripted, from its documented behaviour."""
+
+import itertools
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from tests.support.formulas import sample_logprobs
+from tests.support.learners import learner_of
+from tests.support.models import plain_model, save_tiny_model
+from tests.support.samples import random_samples, sample
+from trainer.model import varlen
+from trainer.packing import pack
+
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def scripted_kernel(query, key, value, query_starts, key_starts, *_, scale, window_size, enable_gqa=False):
+    """The last query of a sequence lines up with its last key."""
+    outputs = []
+    for queries, keys in zip(
+        *(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True
+    ):
+        inputs = [
+            each.transpose(0, 1) for each in (query[slice(*queries)], key[slice(*keys)], value[slice(*keys)])
+        ]
+        rows, columns = inputs[0].shape[1], inputs[1].shape[1]
+        back = torch.arange(columns - rows, columns)[:, None] - torch.arange(columns)
+        mask = (back >= 0) & (back <= (window_size[0] if window_size[0] >= 0 else columns))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *inputs, mask, scale=scale, enable_gqa=enable_gqa
+        )
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("takes_grouped_heads", [True, False])
+def test_the_varlen_layout_gives_the_logprobs_of_the_masked_one(tmp_path, monkeypatch, takes_grouped_heads):
+    monkeypatch.setattr(varlen.varlen, "varlen_attn", scripted_kernel)
+    monkeypatch.setattr(varlen, "_TAKES_GROUPED_HEADS", takes_grouped_heads)
+    monkeypatch.setattr(varlen, "_MOST_KEYS_KEPT_PER_TOKEN", 1)
+    monkeypatch.setattr(varlen, "sdpa_kernel", lambda *_, **__: torch.enable_grad())
+    layers = ["sliding_attention", "full_attention"]
+    policy = learner_of(
+        save_tiny_model(tmp_path, kind="gemma3_text", sliding_window=5, layer_types=layers)
+    ).policy
+    assert varlen.varlen_works(policy.model.config, CPU, torch.float32)
+    masked = policy.logprobs(random_samples(0))
+    policy._lay_out = varlen.VarlenLayout
+    torch.testing.assert_close(policy.logprobs(random_samples(0)), masked, atol=1e-4, rtol=0)
+
+
+def test_without_a_working_kernel_it_says_so_and_uses_masks(tiny_model, caplog):
+    assert not varlen.varlen_works(plain_model(tiny_model).config, CPU, torch.float32)
+    assert "using masked attention" in caplog.text
+
+
+def test_the_varlen_layout_holds_no_mask():
+    def bytes_held(length):
+        samples = [sample([*range(length), n, n], [length + 1]) for n in range(4)]
+        held = vars(varlen.VarlenLayout(pack(samples, CPU).runs, CPU)).values()
+        return sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+
+    assert bytes_held(8000) < 2.01 * bytes_held(4000)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypatch, recompute):
+    counter, real = CompileCounter(), torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: real(function, **options | {"backend": counter})
+    )
+    folder = save_tiny_model(tmp_path, kind="qwen3", num_hidden_layers=10)
+    fast, plain = (learner_of(folder, compile=each, recompute=recompute) for each in (True, False))
+    monkeypatch.setattr(torch._dynamo.config, "suppress_errors", False)
+    counts = []
+    for seed in range(10):
+        results = []
+        for learner in (fast, plain):
+            learner.accumulate(random_samples(seed, count=4 + seed, longest=40 + 30 * seed))
+            learner.accumulate([])
+            results.append(learner.step(0.0).grad_norm)
+        assert results[0] == pytest.approx(results[1], rel=1e-4)
+        counts.append(counter.frame_count)
+    assert 0 < counts[1] == counts[-1] < 12
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_on_a_gpu_bfloat16_tree_logprobs_are_close_to_a_flat_float32_pass(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
+    folder = save_tiny_model(tmp_path, kind="qwen3", **sizes)
+    policy, plain = learner_of(folder, dtype="bfloat16").policy, plain_model(folder)
+    assert policy._lay_out is varlen.VarlenLayout
+    samples = [sample([*range(300), n, *range(40)], range(300, 341)) for n in range(8)]
+    ours, _ = policy.score(pack(samples, policy.device))
+    flat = torch.cat([sample_logprobs(plain, each) for each in samples])
+    assert (ours.cpu() - flat).abs().mean() < 0.02

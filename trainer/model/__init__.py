@@ -1,0 +1,1 @@
+"""An unmodified transformers model, made fit for training: one file per technique."""

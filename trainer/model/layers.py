@@ -1,0 +1,55 @@
+"""Compiles a model's layers, and recomputes their activations when a pass is too large to keep them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from paceline.models import attention
+
+_FEWEST_COMPILED_TOKENS = 16  # tiny sizes would each be compiled anew
+_SHARE_FOR_ACTIVATIONS = 0.25
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    kinds = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For any length. Passes without gradients are rare and small, and stay uncompiled."""
+    torch._dynamo.config.suppress_errors = True  # without a working compiler, slow is better than dead
+    # Layouts differ in every batch, so attention stays outside the graphs.
+    transformers.AttentionInterface.register(attention.NAME, torch.compiler.disable(attention.tree_attention))
+    fast = torch.compile(function, dynamic=True)
+
+    def call(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_worth_it = torch.is_grad_enabled() and hidden.shape[-2] >= _FEWEST_COMPILED_TOKENS
+        return (fast if is_worth_it else function)(hidden, *args, **kwargs)
+
+    return call
+
+
+def recomputed(forward: Callable[..., Any], above_tokens: int) -> Callable[..., Any]:
+    def call(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and hidden.shape[-2] > above_tokens:
+            return checkpoint(functools.partial(forward, **kwargs), hidden, *args, use_reentrant=False)
+        return forward(hidden, *args, **kwargs)
+
+    return call
+
+
+def most_tokens_kept(config: Any, device: torch.device, dtype: torch.dtype) -> int:
+    """The longest pass whose activations fit in a share of the device's memory, by a rough count."""
+    on_gpu = device.type == "cuda"
+    memory = (
+        torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
+    )
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    per_token = config.num_hidden_layers * (20 * config.hidden_size + 4 * inner) * dtype.itemsize
+    return int(_SHARE_FOR_ACTIVATIONS * memory / per_token)

@@ -1,0 +1,76 @@
+"""LoRA through peft. Versions are published merged, so that workers need to know nothing of it."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.config.schema import LoraConfig
+from paceline.role import Fatal
+from paceline.seeds import derive_seed
+
+_WRAPPED = ".base_layer."
+_FACTORS = ("lora_A", "lora_B")
+
+
+class Lora:
+    def __init__(self, model: Any, config: LoraConfig, seed: int) -> None:
+        """Adds the adapters, and freezes all else."""
+        import peft
+
+        head = model.get_output_embeddings()
+        linear = [
+            name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
+        ]
+        kinds = sorted({name.rpartition(".")[2] for name in linear})
+        if unknown := [target for target in config.targets if target not in kinds]:
+            raise Fatal(f"trainer.lora.targets: the model has no {unknown[0]}; it has {', '.join(kinds)}")
+        self._modules = [name for name in linear if name.rpartition(".")[2] in (config.targets or kinds)]
+        alpha = config.alpha or config.rank
+        self._scale, self._seed = alpha / config.rank, seed
+        # As a pattern, or peft would take some names for those of a layer's stacked experts.
+        pattern = "|".join(name.replace(".", r"\.") for name in self._modules)
+        self._peft = peft.LoraConfig(
+            r=config.rank, lora_alpha=alpha, target_modules=pattern, task_type="CAUSAL_LM"
+        )
+        peft.inject_adapter_in_model(self._peft, model)
+
+    def first_value(self, name: str, shape: torch.Size) -> Tensor:
+        """As peft would start it, but alike on every rank."""
+        if ".lora_B." in name:
+            return torch.zeros(shape)
+        bound = 1 / math.sqrt(shape[1])
+        return torch.empty(shape).uniform_(
+            -bound, bound, generator=torch.Generator().manual_seed(derive_seed(self._seed, name))
+        )
+
+    def adapter(self, gather: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Under the names that peft saves."""
+        return {
+            _saved_name(module, factor): gather(f"{module}.{factor}.default.weight")
+            for module in self._modules
+            for factor in _FACTORS
+        }
+
+    def merged(self, name: str, base: Tensor, adapter: dict[str, Tensor]) -> Tensor:
+        module, _, kind = name.rpartition(".")
+        if kind != "weight":
+            return base
+        down, up = (adapter[_saved_name(module, factor)] for factor in _FACTORS)
+        return torch.addmm(base, up, down, alpha=self._scale)
+
+    def description(self, base_model: str) -> bytes:
+        fields = self._peft.to_dict() | {"base_model_name_or_path": base_model, "inference_mode": True}
+        return json.dumps(fields, indent=2, default=sorted).encode()
+
+
+def base_name(name: str) -> str | None:
+    """What the tensor is called in the model without adapters; None for an adapter's own."""
+    return None if ".lora_" in name else name.replace(_WRAPPED, ".")
+
+
+def _saved_name(module: str, factor: str) -> str:
+    return f"base_model.model.{module}.{factor}.weight"

@@ -1,0 +1,134 @@
+"""Builds the model without ever holding all of it on one rank, and gives the logprobs of a packed batch."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.config.schema import TrainerConfig
+from paceline.models.attention import TreeLayout
+from paceline.models.blocks import Run, tree_layout
+from paceline.models.loading import empty_model, takes_trees
+from paceline.wire import Sample
+from trainer.model import head, layers
+from trainer.model.lora import Lora, base_name
+from trainer.model.sharding import Sharder, release_gathered
+from trainer.model.source import Source
+from trainer.model.varlen import VarlenLayout, varlen_works
+from trainer.packing import Packed, pack, whole_sequence
+from trainer.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+class Policy(nn.Module):
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(
+        self,
+        folder: Path,
+        config: TrainerConfig,
+        ranks: Ranks,
+        dtype: torch.dtype,
+        seed: int = 0,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model: Any = empty_model(folder).requires_grad_(not frozen)
+        self.dtype, self.device = dtype, ranks.device
+        source = Source(folder, self.model)
+        self.layout = source.layout
+        self.lora = Lora(self.model, config.lora, seed) if config.lora and not frozen else None
+        self._fill_and_shard(source, Sharder(config, ranks, dtype))
+
+        described, on_gpu = self.model.config.get_text_config(), self.device.type == "cuda"
+        self.takes_trees = takes_trees(self.model)
+        self._lay_out: Callable[[list[Run], torch.device], TreeLayout] = tree_layout
+        if (
+            self.takes_trees
+            and on_gpu
+            and dtype != torch.float32
+            and varlen_works(described, self.device, dtype)
+        ):
+            self._lay_out = VarlenLayout
+        self._read: Callable[..., tuple[Tensor, Tensor]] = head.read_hidden
+        self._has_plain_head = self._head_is_plain()
+        if not frozen:
+            self._speed_up(config, described, on_gpu)
+
+    def forward(self, packed: Packed, through_model: bool = False) -> tuple[Tensor, Tensor]:
+        """For each loss token: its logprob at the temperature that it was drawn at, and the entropy there."""
+        inputs: dict[str, Any] = {"input_ids": packed.token_ids[None], "use_cache": False}
+        if self.takes_trees:
+            layout = self._lay_out(packed.runs, self.device)
+            inputs |= {"position_ids": layout.positions[None], "tree_layout": layout}
+        else:
+            assert len(packed.runs[-1].path) == len(packed.token_ids), "one sequence at a time"
+        if through_model:
+            logits = self.model(**inputs).logits[0, packed.logit_rows]
+            return head.read_logits(logits, packed.temperatures, packed.logit_of, packed.targets)
+        hidden = self.model.base_model(**inputs).last_hidden_state[0, packed.logit_rows]
+        output_layer = self.model.get_output_embeddings()
+        return head.in_chunks(self._read, hidden.to(output_layer.weight.dtype), output_layer, packed)
+
+    def score(self, packed: Packed) -> tuple[Tensor, Tensor]:
+        return self(packed, through_model=not self._has_plain_head)
+
+    @torch.no_grad()
+    def logprobs(self, samples: list[Sample]) -> Tensor:
+        """Without gradients, in the order of `pack`."""
+        logprobs, _ = self.score(pack(samples, self.device))
+        release_gathered(self)
+        return logprobs
+
+    def _fill_and_shard(self, source: Source, sharder: Sharder) -> None:
+        names = {id(tensor): name for name, tensor in reversed(self.model.state_dict(keep_vars=True).items())}
+        for module in (*layers.decoder_layers(self.model), self):
+            for tensor in (*module.parameters(), *module.buffers()):
+                if (name := names.pop(id(tensor), None)) is None:  # already filled, or not in checkpoints
+                    continue
+                plain = base_name(name)
+                value = (
+                    self.lora.first_value(name, tensor.shape)
+                    if self.lora and not plain
+                    else source.read(plain or name, tensor)
+                )
+                # In place, so that tied weights stay tied.
+                is_parameter = isinstance(tensor, nn.Parameter)
+                torch.utils.swap_tensors(
+                    tensor, nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+                )
+            sharder.shard(module)
+
+    @torch.no_grad()
+    def _head_is_plain(self) -> bool:
+        """Some models scale or cap their logits, and then only their own forward pass is right."""
+        if (
+            not isinstance(self.model.get_output_embeddings(), nn.Linear)
+            or self.model.base_model is self.model
+        ):
+            return False
+        packed = pack([whole_sequence(list(range(8)))], self.device)
+        (ours, _), (theirs, _) = self(packed), self(packed, through_model=True)
+        release_gathered(self)
+        is_plain = torch.allclose(ours, theirs, atol=1e-5 if self.dtype == torch.float32 else 0.02, rtol=0)
+        if not is_plain:
+            log.info("this model changes its logits after the head, so they are not computed in chunks")
+        return is_plain
+
+    def _speed_up(self, config: TrainerConfig, described: Any, on_gpu: bool) -> None:
+        has_experts = any(parameter.ndim == 3 for parameter in self.parameters())
+        compiles = (
+            on_gpu and self.takes_trees and not has_experts if config.compile is None else config.compile
+        )
+        kept = layers.most_tokens_kept(described, self.device, self.dtype)
+        if compiles:
+            self._read = layers.compiled(head.read_hidden)
+        for layer in layers.decoder_layers(self.model):
+            forward = layers.compiled(layer.forward) if compiles else layer.forward
+            if config.recompute is not False:
+                forward = layers.recomputed(forward, 0 if config.recompute else kept)
+            layer.forward = forward

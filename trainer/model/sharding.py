@@ -1,0 +1,51 @@
+"""FSDP2, and with replicas HSDP."""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from paceline.config.schema import TrainerConfig
+from trainer.ranks import Ranks
+
+
+class Sharder:
+    """Weights and gradients stay in float32; passes run in `dtype`. Gradients are averaged over ranks."""
+
+    def __init__(self, config: TrainerConfig, ranks: Ranks, dtype: torch.dtype) -> None:
+        self._device, self._mesh = ranks.device, None
+        # With nothing to shard, cast or offload, FSDP would only copy.
+        if ranks.count > 1 or dtype != torch.float32 or config.cpu_offload:
+            sizes = {"replicate": config.replicas} if config.replicas > 1 else {}
+            sizes["shard"] = ranks.count // config.replicas
+            self._mesh = init_device_mesh(
+                ranks.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)
+            )
+        self._precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        is_pinned = ranks.device.type == "cuda"
+        self._offload = CPUOffloadPolicy(pin_memory=is_pinned) if config.cpu_offload else OffloadPolicy()
+
+    def shard(self, module: nn.Module) -> None:
+        """Layers first, and the whole model last."""
+        if self._mesh is None:
+            module.to(self._device)
+        else:
+            fully_shard(module, mesh=self._mesh, mp_policy=self._precision, offload_policy=self._offload)
+
+
+def release_gathered(model: nn.Module) -> None:
+    """Needed after a forward pass that no backward pass follows."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,64 @@
+"""How well the trainer uses its device."""
+
+from typing import Any
+
+import psutil
+import torch
+
+from trainer.packing import Packed
+
+# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that matches counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+}
+
+
+class Work:
+    """Counts the arithmetic that a pass needs, without what recomputing adds."""
+
+    def __init__(self, model: Any) -> None:
+        config, head = model.config.get_text_config(), model.get_output_embeddings().weight
+        outside = {id(head), id(model.get_input_embeddings().weight)}
+        active_experts = getattr(config, "num_experts_per_tok", None)
+        self._per_token = sum(
+            _passes(each)
+            * each.numel()
+            * (active_experts / len(each) if active_experts and each.ndim == 3 else 1)
+            for each in model.parameters()
+            if id(each) not in outside
+        )
+        self._per_logit_row = _passes(head) * head.numel()
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        self._per_pair = 12 * config.num_hidden_layers * width
+
+    def flops(self, packed: Packed) -> float:
+        pairs = sum(int(run.positions.sum()) + len(run.positions) for run in packed.runs)
+        rows = len(packed.logit_rows)
+        return self._per_token * len(packed.token_ids) + self._per_logit_row * rows + self._per_pair * pairs
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((peak * 1e12 for known, peak in _PEAKS.items() if known in name), None)
+
+
+def memory_gib(device: torch.device) -> float:
+    """On a GPU, the peak since the last call."""
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss / 2**30
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak / 2**30
+
+
+def _passes(parameter: torch.Tensor) -> int:
+    """Operations per weight and token: two each for the output, the input's gradient and its own."""
+    return 6 if parameter.requires_grad else 4
