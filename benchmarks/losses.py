@@ -1,4 +1,4 @@
-"""A short, stale quick start under each loss, as evidence for the default. docs/benchmarks.md has the set-up."""
+"""A short, stale quick start under each loss. docs/benchmarks.md has the set-up."""
 
 import argparse
 import json

@@ -85,7 +85,7 @@ def paceline_step(folder, ranks, compiles):
 
 
 def plain_step(folder, ranks, recomputes):
-    """Autocast, SDPA and fused AdamW, with logits only where there is loss. Equal lengths go four at a time."""
+    """Autocast, SDPA and fused AdamW, with logits only where there is loss. A group goes in fours."""
     model = (
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         .to(ranks.device)
@@ -145,7 +145,7 @@ def main():
             )
             gc.collect()
             print(
-                f"{work.__name__:<16}{rate:8.0f} tokens/s in {memory:.1f} GiB, {graphs} graphs after warm-up; "
+                f"{work.__name__:<16}{rate:8.0f} tokens/s in {memory:.1f} GiB, {graphs} new graphs; "
                 f"plain loop {plain:.0f} tokens/s; ratio {rate / plain:.2f}",
                 flush=True,
             )

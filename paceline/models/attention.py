@@ -98,4 +98,4 @@ def tree_attention(
     keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if tree_layout.store:
         keys, values = tree_layout.store.exchange(module.layer_idx, keys, values)
-    return tree_layout.attend(query, keys, values, scaling, sliding_window).contiguous(), None
+    return tree_layout.attend(query, keys, values, scaling, sliding_window), None

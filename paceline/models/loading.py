@@ -16,6 +16,8 @@ from paceline.role import Fatal
 
 log = logging.getLogger(__name__)
 
+transformers.AttentionInterface.register(attention.NAME, attention.tree_attention)
+
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -60,6 +62,10 @@ def empty_model(folder: Path) -> Any:
     return model.eval()
 
 
+def has_experts(model: Any) -> bool:
+    return any("experts" in name for name, _ in model.named_parameters())
+
+
 def takes_trees(model: Any) -> bool:
     return model.config._attn_implementation == attention.NAME
 
@@ -90,7 +96,6 @@ def _attention_for(config: Any) -> str | None:
     # Attention sinks are why a model does without SDPA.
     is_unusual = getattr(described, "attn_logit_softcapping", None) or not model_class._supports_sdpa
     if not (is_recurrent or is_unusual) and model_class.is_backend_compatible():
-        transformers.AttentionInterface.register(attention.NAME, attention.tree_attention)
         return attention.NAME
     log.warning(
         "prefix trees would be wrong for %s models, so each sequence is computed whole", config.model_type

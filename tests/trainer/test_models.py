@@ -131,7 +131,7 @@ def test_lora_exports_merged_or_as_an_adapter_that_peft_loads(tmp_path, kind):
 
 
 def test_an_unknown_lora_target_is_named(tiny_model):
-    with pytest.raises(Fatal, match=r"no query; it has .*q_proj"):
+    with pytest.raises(Fatal, match=r"query cannot be adapted; these can: .*q_proj"):
         learner_of(tiny_model, lora={"rank": 4, "targets": ["query"]})
 
 

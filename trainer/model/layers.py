@@ -25,7 +25,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For any length. Passes without gradients are rare and small, and stay uncompiled."""
     torch._dynamo.config.suppress_errors = True  # without a working compiler, slow is better than dead
     # Layouts differ in every batch, so attention stays outside the graphs.
-    transformers.AttentionInterface.register(attention.NAME, torch.compiler.disable(attention.tree_attention))
+    transformers.AttentionInterface.register(attention.NAME, torch.compiler.disable(_attention_as_a_copy))
     fast = torch.compile(function, dynamic=True)
 
     def call(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -33,6 +33,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return (fast if is_worth_it else function)(hidden, *args, **kwargs)
 
     return call
+
+
+def _attention_as_a_copy(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Some layouts give a view and some do not, and the graph that follows would be compiled for each."""
+    return attention.tree_attention(*args, **kwargs)[0].clone(memory_format=torch.contiguous_format), None
 
 
 def recomputed(forward: Callable[..., Any], above_tokens: int) -> Callable[..., Any]:

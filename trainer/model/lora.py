@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.config.schema import LoraConfig
+from paceline.models.loading import has_experts
 from paceline.role import Fatal
 from paceline.seeds import derive_seed
 
@@ -25,16 +26,18 @@ class Lora:
         linear = [
             name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
         ]
+        if has_experts(model):  # peft takes any MLP's name for that of the stacked experts
+            linear = [name for name in linear if "attn" in name or "attention" in name]
         kinds = sorted({name.rpartition(".")[2] for name in linear})
         if unknown := [target for target in config.targets if target not in kinds]:
-            raise Fatal(f"trainer.lora.targets: the model has no {unknown[0]}; it has {', '.join(kinds)}")
+            raise Fatal(
+                f"trainer.lora.targets: {unknown[0]} cannot be adapted; these can: {', '.join(kinds)}"
+            )
         self._modules = [name for name in linear if name.rpartition(".")[2] in (config.targets or kinds)]
         alpha = config.alpha or config.rank
         self._scale, self._seed = alpha / config.rank, seed
-        # As a pattern, or peft would take some names for those of a layer's stacked experts.
-        pattern = "|".join(name.replace(".", r"\.") for name in self._modules)
         self._peft = peft.LoraConfig(
-            r=config.rank, lora_alpha=alpha, target_modules=pattern, task_type="CAUSAL_LM"
+            r=config.rank, lora_alpha=alpha, target_modules=self._modules, task_type="CAUSAL_LM"
         )
         peft.inject_adapter_in_model(self._peft, model)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from paceline.config.schema import TrainerConfig
 from paceline.models.attention import TreeLayout
 from paceline.models.blocks import Run, tree_layout
-from paceline.models.loading import empty_model, takes_trees
+from paceline.models.loading import empty_model, has_experts, takes_trees
 from paceline.wire import Sample
 from trainer.model import head, layers
 from trainer.model.lora import Lora, base_name
@@ -120,10 +120,9 @@ class Policy(nn.Module):
         return is_plain
 
     def _speed_up(self, config: TrainerConfig, described: Any, on_gpu: bool) -> None:
-        has_experts = any(parameter.ndim == 3 for parameter in self.parameters())
-        compiles = (
-            on_gpu and self.takes_trees and not has_experts if config.compile is None else config.compile
-        )
+        compiles = config.compile
+        if compiles is None:
+            compiles = on_gpu and self.takes_trees and not has_experts(self.model)
         kept = layers.most_tokens_kept(described, self.device, self.dtype)
         if compiles:
             self._read = layers.compiled(head.read_hidden)
