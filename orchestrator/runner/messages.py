@@ -38,7 +38,7 @@ class Ready(msgspec.Struct, tag=True):
     envs: list[EnvFacts]
 
 
-class CannotStart(msgspec.Struct, tag=True):
+class CannotGoOn(msgspec.Struct, tag=True):
     reason: str
 
 
@@ -63,7 +63,7 @@ class Heartbeat(msgspec.Struct, tag=True):
 
 
 ToRunner = Play | Workers
-FromRunner = Ready | CannotStart | Started | Finished | WorkerFailing | Heartbeat
+FromRunner = Ready | CannotGoOn | Started | Finished | WorkerFailing | Heartbeat
 
 
 class Channel:
