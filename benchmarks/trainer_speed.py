@@ -6,7 +6,6 @@ docs/benchmarks.md has the set-up.
 
 import argparse
 import gc
-import os
 import random
 import statistics
 import tempfile
@@ -132,8 +131,7 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--compile", action="store_true", default=None, help="on a CPU too")
     args = parser.parse_args()
-    os.environ |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-    ranks = Ranks(torch.distributed.HashStore())
+    ranks = Ranks()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE)).save_pretrained(folder)

@@ -12,10 +12,12 @@ _AS_LONG_AS_IT_TAKES = datetime.timedelta(days=20)
 
 
 class Ranks:
-    def __init__(self, store: dist.Store | None = None) -> None:
-        """Joins the group that torchrun describes in the environment, or that meets at `store`."""
-        self.device = pick_device(int(os.environ["LOCAL_RANK"]))
-        self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    def __init__(self) -> None:
+        """Joins the group that torchrun describes in the environment. Without torchrun, it is alone."""
+        place = os.environ if "TORCHELASTIC_RUN_ID" in os.environ else {}  # a cluster may set RANK too
+        self.device = pick_device(int(place.get("LOCAL_RANK", 0)))
+        self.rank, self.count = int(place.get("RANK", 0)), int(place.get("WORLD_SIZE", 1))
+        store = dist.HashStore() if self.count == 1 else None
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
         self.waiting_group = self.new_waiting_group()

@@ -70,7 +70,8 @@ class Server:
     async def _hand_back_requests(self) -> None:
         """An abort returns the tokens so far, and another worker goes on from them."""
         with contextlib.suppress(WorkerUnavailable, RequestRefused, TimeoutError):
-            await asyncio.wait_for(self._client.pause("abort"), 2)
+            async with asyncio.timeout(2):
+                await self._client.pause("abort")
 
     def _failure(self, code: int) -> Exception:
         if self._has_served or code < 0:

@@ -101,7 +101,8 @@ class Daemon:
                 await self._books.stop_planning()
                 return "stopped"
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _TICK_S)
+                async with asyncio.timeout(_TICK_S):
+                    await self._wake.wait()
 
     async def _carry_out(self, plan: Plan) -> None:
         before, self._plan = self._plan, plan

@@ -124,7 +124,8 @@ class Runners:
             seat.channel = None
             channel.close()  # its cue to close its envs
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), patience_s)
+                async with asyncio.timeout(patience_s):
+                    await process.wait()
             await asyncio.to_thread(kill_family, mark, process.pid)
         ending = ending or describe_exit(await process.wait())
         if not first and not self._deserves_retry(process.returncode):

@@ -169,7 +169,8 @@ class Fleet:
 
     async def _watch(self, worker: Worker) -> None:
         try:
-            await asyncio.wait_for(self._aim_changed.wait(), _LOOK_EVERY_S)
+            async with asyncio.timeout(_LOOK_EVERY_S):
+                await self._aim_changed.wait()
         except TimeoutError:
             await worker.confirm()
 
@@ -191,4 +192,5 @@ class Fleet:
 
 async def _release(worker: Worker) -> None:
     with contextlib.suppress(TimeoutError, WorkerUnavailable, RequestRefused):
-        await asyncio.wait_for(worker.release(), _RELEASE_PATIENCE_S)
+        async with asyncio.timeout(_RELEASE_PATIENCE_S):
+            await worker.release()

@@ -73,6 +73,8 @@ def trainer(config: Config, config_file: Path, node: int = 0) -> Launch:
         f"--nproc-per-node={settings.ranks_per_node}",
         "--no-python",  # torchrun's own way to start Python has no -P
     )
+    if settings.ranks == 1:  # torchrun would only cost seconds, memory and an open port
+        torchrun = []
     return Launch(
         "trainer",
         "trainer",

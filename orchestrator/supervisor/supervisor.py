@@ -216,7 +216,8 @@ class Supervisor:
         # Not through torchrun, which gives its ranks only 30 s to save.
         ranks = {entry.pid for entry in registered(self._folder, "trainer")}
         with contextlib.suppress(psutil.Error, ProcessLookupError):
-            ranks &= {each.pid for each in psutil.Process(child.process.pid).children(recursive=True)}
+            launcher = psutil.Process(child.process.pid)
+            ranks &= {each.pid for each in (launcher, *launcher.children(recursive=True))}
             if (
                 len(ranks) < self._config.trainer.ranks_per_node
             ):  # still starting, so there is nothing to save

@@ -108,5 +108,5 @@ def _meta_parameters() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield

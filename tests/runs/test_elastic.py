@@ -14,7 +14,8 @@ from orchestrator.status import current_status
 from paceline.runfolder.registry import registered
 from tests.support.runs import Run, assert_accounted_for, paceline, wait_until
 
-BUSY = ["run.steps=9999", "eval.every=0", "train.sampling.max_tokens=120", "trainer.lr=1e-4"]
+BUSY = ["run.steps=9999", "eval.every=0", "train.sampling.max_tokens=60", "train.envs.low.args.think_s=1"]
+BUSY += ["trainer.lr=1e-4", "eval.envs.held_out.sampling.max_tokens=2"]
 
 
 def serving(run):
@@ -65,7 +66,8 @@ async def kill_a_worker_in_a_transfer(run):
 
 async def is_in_an_update(client):
     try:
-        return await asyncio.wait_for(client.is_paused(), 3)
+        async with asyncio.timeout(3):
+            return await client.is_paused()
     except TimeoutError:  # vLLM's core answers nothing while it waits in the collective
         return True
 

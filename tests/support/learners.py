@@ -1,11 +1,8 @@
 """The real learner as a single rank, in the test's own process."""
 
 import functools
-import os
-from unittest import mock
 
 import msgspec
-import torch
 
 from paceline.config.schema import Config
 from trainer.learner import Learner
@@ -14,9 +11,7 @@ from trainer.ranks import Ranks
 
 @functools.cache
 def one_rank():
-    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-    with mock.patch.dict(os.environ, place):
-        return Ranks(torch.distributed.HashStore())
+    return Ranks()
 
 
 def config_of(folder, run_dir="-", dtype="float32", **trainer):

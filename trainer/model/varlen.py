@@ -65,10 +65,12 @@ class VarlenLayout(TreeLayout):
 def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     length = len(keys)
     inputs = (query, keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
-    padded = (pad(each, (0, 0, 0, -length % _LENGTH_STEP)) for each in inputs)
+    query, keys, values = (pad(each, (0, 0, 0, -length % _LENGTH_STEP)) for each in inputs)
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel(backends, set_priority=True):
-        output = scaled_dot_product_attention(*padded, is_causal=True, scale=scale, enable_gqa=True)
+        output = scaled_dot_product_attention(
+            query, keys, values, is_causal=True, scale=scale, enable_gqa=True
+        )
     return output[:, :, :length].transpose(1, 2)
 
 
