@@ -3,7 +3,7 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 
-.PHONY: quickstart install install-vllm test test-gpu test-vllm lint
+.PHONY: quickstart install install-vllm test test-gpu test-slow test-vllm lint
 
 quickstart: install
 	$(BIN)/paceline run configs/quickstart.toml
@@ -12,6 +12,9 @@ install: $(VENV)/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "slow and not vllm"
 
 install-vllm: $(VLLM_VENV)/installed
 

@@ -21,6 +21,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     workers: dict[str, int] = {}
     """The version that each serves, by URL."""
     worker_faults: dict[str, str] = {}
+    changes: int = 0
+    """How many of `paceline set`'s changes the orchestrator has seen."""
 
 
 def write_status(folder: RunFolder, status: Status) -> None:

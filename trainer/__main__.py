@@ -11,12 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from paceline.config.schema import Config
+from paceline.heartbeat import Heartbeat
 from paceline.role import run_role
 from paceline.runfolder.files import remove_partial_folders
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
+from paceline.runfolder.requests import wanted_checkpoint
+from paceline.runfolder.settings import live_config
 from paceline.runfolder.versions import newest_checkpoint, newest_version
 from trainer.checkpoints import Checkpoints
 from trainer.feed import Feed
@@ -24,7 +28,7 @@ from trainer.learner import Learner
 from trainer.learning_rate import learning_rate
 from trainer.publishing import Publisher
 from trainer.ranks import Ranks
-from trainer.rounds import EndOfStep, Order, Round, orders, token_budget
+from trainer.rounds import EndOfStep, Leave, Order, Round, Save, orders, token_budget
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ log = logging.getLogger(__name__)
 class Trainer:
     def __init__(self, config: Config, folder: RunFolder, stop: threading.Event) -> None:
         self._config, self._folder, self._stop = config, folder, stop
+        self._heartbeat = Heartbeat()
         self._ranks = ranks = Ranks()
         if ranks.is_first:
             remove_partial_folders(folder.weights)
@@ -53,9 +58,11 @@ class Trainer:
             if isinstance(order, Round):
                 self._learner.accumulate(order.micro_batches[self._ranks.rank])
             elif isinstance(order, EndOfStep):
-                self._finish_step()
+                self._finish_step(order.peak_lr)
                 if self._step >= self._config.run.steps:
                     break
+            elif isinstance(order, Save):
+                self._save(self._checkpoints.save_in_background)
             else:
                 break
         self._save(self._checkpoints.save)
@@ -69,20 +76,28 @@ class Trainer:
             while True:
                 yield msgspec.msgpack.decode(ranks.share(b""), type=Order)
         limit = token_budget(config.trainer, self._learner.policy)
-        for order in orders(self._feed, ranks.count, limit, config.model.max_length, self._should_leave):
+        for order in orders(self._feed, ranks.count, limit, config.model.max_length, self._interruption):
+            if isinstance(order, EndOfStep):
+                order.peak_lr = live_config(config, self._step + 1).trainer.lr
             ranks.share(msgspec.msgpack.encode(order))
             yield order
+            self._heartbeat.beat()
 
-    def _should_leave(self) -> bool:
+    def _interruption(self) -> Save | Leave | None:
+        self._heartbeat.beat()
         self._publisher.raise_if_failed()
         self._checkpoints.raise_if_failed()
-        return self._stop.is_set()
+        if self._stop.is_set():
+            return Leave()
+        return Save() if self._saved_step < wanted_checkpoint(self._folder) <= self._step else None
 
-    def _finish_step(self) -> None:
+    def _finish_step(self, peak_lr: float) -> None:
         self._publisher.wait()
         config = self._config
         self._step += 1
-        result = self._learner.step(learning_rate(config.trainer, self._step, config.run.steps))
+        result = self._learner.step(
+            learning_rate(replace(config.trainer, lr=peak_lr), self._step, config.run.steps)
+        )
         if self._step > self._replay_until:
             self._publisher.publish(self._step, result)
         if self._step % config.trainer.checkpoint_every == 0 and self._step < config.run.steps:

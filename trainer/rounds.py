@@ -22,22 +22,29 @@ class Round(msgspec.Struct, tag=True):
 
 
 class EndOfStep(msgspec.Struct, tag=True):
-    pass
+    peak_lr: float = 0.0
+    """As the first rank read it, since it may change at any moment."""
+
+
+class Save(msgspec.Struct, tag=True):
+    """Save the last finished step and go on."""
 
 
 class Leave(msgspec.Struct, tag=True):
     """Save the last finished step and exit."""
 
 
-Order = Round | EndOfStep | Leave
+Order = Round | EndOfStep | Save | Leave
 
 
 def orders(
-    feed: Feed, ranks: int, limit: int, max_length: int, should_leave: Callable[[], bool]
+    feed: Feed, ranks: int, limit: int, max_length: int, interruption: Callable[[], Save | Leave | None]
 ) -> Iterator[Order]:
     """A round starts as soon as it is full, so training overlaps the wait for a step's last groups."""
     pending: list[Sample] = []
-    while not should_leave():
+    while True:
+        if order := interruption():
+            yield order
         item = feed.take(_STOP_CHECK_S)
         if isinstance(item, Seal):
             yield from map(Round, last_rounds(pending, ranks, limit))
@@ -54,7 +61,6 @@ def orders(
                 yield Round(batches[:ranks])
                 del batches[:ranks]
             pending = [sample for batch in batches for sample in batch]
-    yield Leave()
 
 
 def token_budget(config: TrainerConfig, policy: Policy) -> int:

@@ -52,11 +52,14 @@ class Router:
         self._on_failure = on_failure
         self._http, self._run_id, self._stop_ids = http, run_id, stop_ids
         self._versions: dict[str, int] = {}
+        self._is_paused = False
         self._changed = asyncio.Event()
         self._lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         self._requests: defaultdict[str, set[asyncio.Timeout]] = defaultdict(set)
 
-    def update(self, versions: dict[str, int]) -> None:
+    def update(self, versions: dict[str, int], is_paused: bool = False) -> None:
+        """During a pause, requests in flight finish and new ones wait."""
+        self._is_paused = is_paused
         for url in self._versions.keys() - versions.keys():  # a frozen worker would never answer
             for request in self._requests.pop(url, ()):
                 request.reschedule(0)
@@ -99,8 +102,9 @@ class Router:
                     await asyncio.sleep(delay)
 
     async def _worker_for(self, lane: Lane, clock: Clock) -> str:
-        while not (lane.url and lane.accepts(self._versions.get(lane.url))):
-            if fitting := [url for url, version in self._versions.items() if lane.accepts(version)]:
+        while self._is_paused or not (lane.url and lane.accepts(self._versions.get(lane.url))):
+            fitting = [url for url, version in self._versions.items() if lane.accepts(version)]
+            if fitting and not self._is_paused:
                 lane.url = min(fitting, key=self._load)
                 self._lanes.add(lane)
             else:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import launching
+from orchestrator.cli import control, launching
 from orchestrator.cli.checking import checked_config
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.rollouts import print_rollouts
@@ -72,9 +72,33 @@ def status(run_dir: RunDir, as_json: AsJson = False) -> None:
     print_status(_existing(run_dir), as_json)
 
 
+@app.command()
+def pause(run_dir: RunDir) -> None:
+    """Hold a live run after the steps that are under way. It stays paused across restarts."""
+    print(control.pause(_existing(run_dir)))
+
+
+@app.command()
+def resume(run_dir: RunDir) -> None:
+    """Let a paused run go on."""
+    print(control.resume(_existing(run_dir)))
+
+
+@app.command()
+def checkpoint(run_dir: RunDir) -> None:
+    """Save the last finished step of a live run."""
+    print(control.checkpoint(_existing(run_dir)))
+
+
+@app.command()
+def stop(run_dir: RunDir) -> None:
+    """Save a live run and end all its processes."""
+    print(control.stop(_existing(run_dir)))
+
+
 @app.command("set")
 def set_live(run_dir: RunDir, assignment: Annotated[str, typer.Argument(metavar="KEY=VALUE")]) -> None:
-    """Change inference.workers or inference.urls in a live run."""
+    """Change a live run's learning rate, env weights, concurrency, eval interval or workers."""
     change_setting(_existing(run_dir), assignment)
 
 

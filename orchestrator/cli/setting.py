@@ -1,25 +1,26 @@
 """`paceline set`: changes a live run's setting, and returns once that has taken effect."""
 
 import contextlib
-import time
+import math
 
 import msgspec
 
+from orchestrator.cli.control import require_running, wait_for
 from orchestrator.cli.machine import machine_problems
-from orchestrator.status import ENDED, Status, current_status
+from orchestrator.status import Status
 from paceline.config import rules
 from paceline.config.resolved import from_toml
 from paceline.config.schema import Config
 from paceline.config.sources import parse_key, read_assignment
-from paceline.config.tree import ConfigError, dotted, suggestion
+from paceline.config.tree import ConfigError, Key, dotted, suggestion
 from paceline.gpus import GpuPlan, visible_gpus
 from paceline.role import Fatal
 from paceline.runfolder.files import is_locked
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered
-from paceline.runfolder.settings import LIVE_KEYS, live_config, record_change, value_of, with_value
+from paceline.runfolder.settings import live_config, live_keys, record_change, value_of, with_value
 
-_POLL_S = 0.1
+_WORKERS = ("inference", "workers")
 
 
 class _Failed(Exception):
@@ -27,32 +28,30 @@ class _Failed(Exception):
 
 
 def change_setting(folder: RunFolder, assignment: str) -> None:
-    node, path = read_assignment(assignment), parse_key(assignment.partition("=")[0]) or ()
-    key, given = dotted(path), node.find(path)
-    if key not in LIVE_KEYS or given is None:
-        hint = suggestion(key, LIVE_KEYS) or f"; these can: {', '.join(LIVE_KEYS)}"
-        raise ConfigError(f"{key} cannot be changed in a live run{hint}")
-    if not is_locked(folder.lock("orchestrator")):
-        raise Fatal(f"{folder.path} is not running; change its config instead")
-    if key == "inference.workers" and not is_locked(folder.lock("workers")):
+    node, key = read_assignment(assignment), parse_key(assignment.partition("=")[0]) or ()
+    require_running(folder)
+    configured = with_value(from_toml(folder.resolved_config.read_bytes()), ("run", "dir"), str(folder.path))
+    if key not in live_keys(configured) or (given := node.find(key)) is None:
+        names = list(map(dotted, live_keys(configured)))
+        hint = suggestion(dotted(key), names) or f"; these can: {', '.join(names)}"
+        raise ConfigError(f"{dotted(key)} cannot be changed in a live run{hint}")
+    if key == _WORKERS and not is_locked(folder.lock("workers")):
         raise Fatal("this run's roles were started one by one, so start or stop `paceline worker` instead")
-    configured = with_value(from_toml(folder.resolved_config.read_bytes()), "run.dir", str(folder.path))
     before = live_config(configured)
     after = _checked(with_value(before, key, given.plain()), key)
-    _check_room(before, after)
-    for index in range(after.inference.workers):
-        folder.start_fault(f"worker-{index}").unlink(missing_ok=True)
-    record_change(folder, configured, key, given.plain())
-    pending = _pending_workers if key == "inference.workers" else _pending_urls
-    deadline = time.monotonic() + after.orchestrator.stall_s
+    if key == _WORKERS:
+        _check_room(before, after)
+        for index in range(after.inference.workers):
+            folder.start_fault(f"worker-{index}").unlink(missing_ok=True)
+    count = record_change(folder, configured, key, value_of(after, key))
     try:
-        while waiting_for := pending(folder, _live_status(folder), before, after):
-            if time.monotonic() > deadline:
-                raise Fatal(f"the change is recorded, but still waits for {waiting_for}")
-            time.sleep(_POLL_S)
+        wait_for(folder, lambda status: "the orchestrator" if status.changes < count else None)
+        if key[0] == "inference":
+            pending = _pending_workers if key == _WORKERS else _pending_urls
+            wait_for(folder, lambda status: pending(folder, status, before, after))
     except _Failed as error:
         record_change(folder, configured, key, value_of(before, key))
-        raise Fatal(f"{key} is as it was, since {error}") from None
+        raise Fatal(f"{dotted(key)} is as it was, since {error}") from None
 
 
 def _check_room(before: Config, after: Config) -> None:
@@ -64,25 +63,17 @@ def _check_room(before: Config, after: Config) -> None:
         raise ConfigError("inference.workers: no GPU is free, and the running workers keep their memory")
 
 
-def _checked(config: Config, key: str) -> Config:
+def _checked(config: Config, key: Key) -> Config:
     try:
         config = msgspec.convert(msgspec.to_builtins(config), Config)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"{key}: {str(error).partition(' - at ')[0]}") from None
-    found = [
-        *rules.problems(config, "serve"),
-        *machine_problems(config, {"worker"} if key == "inference.workers" else set()),
-    ]
-    if found:
+        raise ConfigError(f"{dotted(key)}: {str(error).partition(' - at ')[0]}") from None
+    if value_of(config, key) == math.inf:
+        raise ConfigError(f"{dotted(key)}: must be finite")
+    found = rules.problems(config, "train" if config.train.envs else "serve")
+    if found := [*found, *machine_problems(config, ["worker"] if key == _WORKERS else [])]:
         raise ConfigError("\n".join(f"{dotted(where)}: {text}" for where, text in found))
     return config
-
-
-def _live_status(folder: RunFolder) -> Status:
-    status = current_status(folder)
-    if status.state in ENDED:
-        raise Fatal(f"the change is recorded, but the run has ended: {status.error or status.state}")
-    return status
 
 
 def _pending_urls(folder: RunFolder, status: Status, before: Config, after: Config) -> str | None:

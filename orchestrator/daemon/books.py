@@ -23,9 +23,13 @@ from paceline.episode import Split
 from paceline.role import Fatal
 from paceline.runfolder import files
 from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.requests import is_paused
+from paceline.runfolder.settings import live_config, recorded_changes
 from paceline.runfolder.versions import newest_checkpoint, newest_version, read_manifest
 
 T = TypeVar("T")
+
+_LOOK_EVERY_S = 0.2
 
 
 @dataclass
@@ -42,6 +46,7 @@ class Books:
         self._thread = ThreadPoolExecutor(1, "books")
         self._created_at = folder.identity().created_at
         self._planner: Planner | None = None
+        self._is_paused, self._changes, self._next_look = False, 0, 0.0
 
     async def open(self) -> int:
         """The last finished step."""
@@ -92,10 +97,21 @@ class Books:
         while self._folder.version(step).is_dir():
             mail.news.published[step] = read_manifest(self._folder, step).result
             step += 1
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_EVERY_S
+            self._read_requests(self._planner)
+        mail.news.is_paused = self._is_paused
         plan = self._planner.advance(mail.news)
+        plan.changes = self._changes
         journal.append(self._folder.metrics, plan.steps)
         journal.append(self._folder.evals, plan.evals)
         return plan
+
+    def _read_requests(self, planner: Planner) -> None:
+        self._is_paused, changes = is_paused(self._folder), len(recorded_changes(self._folder))
+        if changes != self._changes:
+            self._changes = changes
+            planner.reconfigure(live_config(self._config))
 
     def _stream_item(self, position: wire.Position) -> tuple[bytes, wire.Position] | None:
         item: wire.StreamItem

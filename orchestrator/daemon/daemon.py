@@ -21,8 +21,10 @@ from orchestrator.runner import messages
 from orchestrator.schedule.planner import Plan
 from orchestrator.status import State, Status, write_status
 from paceline.config.schema import Config
+from paceline.heartbeat import Heartbeat
 from paceline.listening import listen
 from paceline.role import Fatal
+from paceline.runfolder.faults import record_fault
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
 from paceline.seeds import derive_seed
@@ -41,14 +43,15 @@ class Daemon:
         self._mail = Mail()
         self._http = http_session()
         self._books = Books(config, folder)
-        self._metrics = Metrics()
+        self._metrics = Metrics(folder)
         self._fleet = Fleet(config, folder, self._http, self._on_fleet_change, self._metrics.count_update)
         self._link = Link(folder.identity().id, self._books.stream_item, self._wake.set)
         self._runners = Runners(config.orchestrator, config_file, self._on_report, self._on_lost)
         self._playing: dict[int, Group] = {}
         self._plan: Plan | None = None
         self._status = Status()
-        self._last_progress = time.monotonic()
+        self._last_progress = self._whole_at = time.monotonic()
+        self._heartbeat = Heartbeat()
         self._failed_steps = 0
         self._is_stopping = False
 
@@ -107,12 +110,13 @@ class Daemon:
     async def _carry_out(self, plan: Plan) -> None:
         before, self._plan = self._plan, plan
         self._fleet.aim(plan.version, plan.leases[0] if plan.leases else None)
+        self._tell_runners()
         for group in plan.start:
             self._playing[group.id] = group
             self._runners.play(self._job(group))
         self._link.notice_new_items()
         self._metrics.count_plan(plan)
-        if plan.steps:
+        if plan.steps or plan.is_paused:
             self._last_progress = time.monotonic()
         await self._publish_status()
         has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
@@ -152,7 +156,8 @@ class Daemon:
         self._last_progress = time.monotonic()
         self._wake.set()
 
-    def _on_lost(self, group_ids: list[int]) -> None:
+    def _on_lost(self, group_ids: list[int], ending: str) -> None:
+        record_fault(self._folder, "runner", f"it {ending}")
         for group_id in group_ids:
             del self._playing[group_id]
         self._mail.news.lost += group_ids
@@ -160,16 +165,24 @@ class Daemon:
         self._wake.set()
 
     def _on_fleet_change(self) -> None:
-        self._runners.tell_workers(self._fleet.serving)
+        self._tell_runners()
         self._wake.set()
 
+    def _tell_runners(self) -> None:
+        self._runners.tell_workers(self._fleet.serving, bool(self._plan and self._plan.is_paused))
+
     async def _publish_status(self) -> None:
-        missing = self._missing_part()
+        self._heartbeat.beat()
+        missing, plan = self._missing_part(), self._plan
+        self._give_up_if_waiting_in_vain(missing)
         is_stalled = time.monotonic() - self._last_progress > self._config.orchestrator.stall_s
         status = replace(self._status, step=self._plan.version if self._plan else self._status.step)
         faults = {url: worker.fault for url, worker in self._fleet.workers.items() if worker.fault}
         status = replace(status, workers=self._fleet.serving, worker_faults=faults)
-        if is_stalled:
+        status = replace(status, changes=plan.changes if plan else 0)
+        if plan and plan.is_paused and not plan.is_training:
+            status = replace(status, state="paused", waiting_for=None)
+        elif is_stalled:
             status = replace(status, state="stalled", waiting_for=missing or self._slow_part())
         elif missing and status.state == "starting":
             status = replace(status, waiting_for=missing)
@@ -183,6 +196,13 @@ class Daemon:
                 log.warning("stalled: waiting for %s", status.waiting_for)
             self._status = status
             await asyncio.to_thread(write_status, self._folder, status)
+
+    def _give_up_if_waiting_in_vain(self, missing: str | None) -> None:
+        now, patience_s = time.monotonic(), self._config.orchestrator.give_up_s
+        if not missing or (self._plan and self._plan.is_paused):
+            self._whole_at = now
+        elif now - self._whole_at > patience_s:
+            raise Fatal(f"waited {patience_s:g} s for {missing}")
 
     def _why_not_ready(self) -> str | None:
         return self._missing_part() or self._status.waiting_for

@@ -1,10 +1,18 @@
 """What /metrics shows. Labels come from the config alone, so the count of series stays fixed."""
 
+from collections.abc import Iterator
+from typing import get_args
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, Summary
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from orchestrator.fleet.worker import UpdateTimes
 from orchestrator.schedule.planner import Plan
 from paceline.records import GroupSummary
+from paceline.runfolder.faults import recorded_faults
+from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.registry import Role
 
 _STEP_FIGURES = {
     "reward": "Mean reward",
@@ -21,10 +29,25 @@ _STEP_FIGURES = {
 }
 
 
+class _Restarts(Collector):
+    """From the run folder, since the orchestrator does not see its own."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily("paceline_restarts", "Processes that were replaced", labels=["role"])
+        roles = [fault.role for fault in recorded_faults(self._folder)]
+        for role in get_args(Role):
+            family.add_metric([role], roles.count(role))
+        yield family
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_Restarts(folder))
         self.step = self._gauge("step", "The last finished step")
         self.workers = self._gauge("workers_serving", "Workers that get traffic")
         self.runners = self._gauge("runners_ready", "Runners that take groups")

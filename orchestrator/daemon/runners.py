@@ -10,6 +10,7 @@ from pathlib import Path
 
 from orchestrator.processes import describe_exit, kill_family, marked_environment, new_mark, python_command
 from orchestrator.runner import messages
+from paceline import heartbeat
 from paceline.config.schema import OrchestratorConfig
 from paceline.episode import Split
 from paceline.role import CAUSE_FILE_VARIABLE, Fatal
@@ -45,7 +46,7 @@ class Runners:
         config: OrchestratorConfig,
         config_file: Path,
         report: Report,
-        on_lost: Callable[[list[int]], None],
+        on_lost: Callable[[list[int], str], None],
     ) -> None:
         self._config, self._config_file, self._report, self._on_lost = config, config_file, report, on_lost
         self._seats = [_Seat(index) for index in range(config.runners)]
@@ -66,9 +67,9 @@ class Runners:
         if seat.channel:
             seat.channel.send(job)
 
-    def tell_workers(self, versions: dict[str, int]) -> None:
-        if versions != self._workers.versions:
-            self._workers = messages.Workers(versions)
+    def tell_workers(self, versions: dict[str, int], is_paused: bool) -> None:
+        if (news := messages.Workers(versions, is_paused)) != self._workers:
+            self._workers = news
             for seat in self._seats:
                 if seat.channel:
                     seat.channel.send(self._workers)
@@ -93,14 +94,15 @@ class Runners:
             log.warning("replacing a runner that %s, with %d groups in flight", ending, len(seat.jobs))
             self.replaced += 1
             lost, seat.jobs, delays = list(seat.jobs), {}, iter(_START_DELAYS_S)
-            self._on_lost(lost)
+            self._on_lost(lost, ending)
 
     async def _run_one(self, seat: _Seat) -> str:
         """Lasts as long as the process, and says how it ended."""
         ours, theirs = socket.socketpair()
         mark = new_mark()
         environment = marked_environment(mark)
-        environment.pop(CAUSE_FILE_VARIABLE, None)
+        for own in (CAUSE_FILE_VARIABLE, heartbeat.FILE_VARIABLE):
+            environment.pop(own, None)
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *python_command("orchestrator.runner", self._config_file, theirs.fileno(), seat.index),

@@ -64,7 +64,7 @@ class Runner:
             tasks = {group.create_task(self._beat())}
             while message := await self._channel.receive():
                 if isinstance(message, messages.Workers):
-                    self._router.update(message.versions)
+                    self._router.update(message.versions, message.is_paused)
                 else:
                     tasks.add(task := group.create_task(self._play(message)))
                     task.add_done_callback(tasks.discard)

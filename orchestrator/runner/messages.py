@@ -25,6 +25,7 @@ class Play(msgspec.Struct, tag=True, kw_only=True):
 class Workers(msgspec.Struct, tag=True):
     versions: dict[str, int]
     """By URL, the workers that may get traffic."""
+    is_paused: bool = False
 
 
 class EnvFacts(msgspec.Struct):

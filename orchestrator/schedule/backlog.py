@@ -12,14 +12,14 @@ class Backlog:
     def __init__(self, max_episodes: int) -> None:
         self.playing: dict[int, Group] = {}
         self._waiting: deque[Group] = deque()
-        self._max_episodes = max_episodes
+        self.max_episodes = max_episodes
         self._episodes = 0
 
     def __len__(self) -> int:
         return len(self.playing) + len(self._waiting)
 
     def has_room(self, episodes: int) -> bool:
-        return not self.playing or self._episodes + episodes <= self._max_episodes
+        return not self.playing or self._episodes + episodes <= self.max_episodes
 
     def wait(self, group: Group) -> None:
         self._waiting.append(group)

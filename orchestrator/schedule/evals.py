@@ -22,6 +22,9 @@ class Evals:
         self._parked: list[Group] = []
         self._begin_lease()
 
+    def reconfigure(self, config: Config) -> None:
+        self._config, self.backlog.max_episodes = config, config.eval.concurrency
+
     def take_back(self, groups: list[Group]) -> Iterator[Group]:
         """The open groups that go on after a restart. The others wait for their lease and env."""
         self._parked += groups

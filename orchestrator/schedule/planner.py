@@ -25,6 +25,7 @@ class News:
     """By step, in order and without gaps."""
     serving: int | None = None
     """The version that new training groups may count on; None while no worker serves."""
+    is_paused: bool = False
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Plan:
     leases: tuple[int, ...] = ()
     playing: dict[Split, int] = field(default_factory=dict)
     done: bool = False
+    is_paused: bool = False
+    is_training: bool = False
+    """Whether the trainer has a whole step still to take."""
+    changes: int = 0
 
 
 class Planner:
@@ -72,7 +77,7 @@ class Planner:
                     ledger.save(group)
 
     def advance(self, news: News) -> Plan:
-        plan = Plan()
+        plan = Plan(is_paused=news.is_paused)
         with self._ledger.transaction():
             self._take_results(news)
             for step, result in news.published.items():
@@ -80,9 +85,9 @@ class Planner:
             if self.version == 0 or self._training_is_over:
                 self._evals.take_lease(self.version)
             plan.evals += [self._close_eval(env, version) for env, version in self._evals.completed()]
-            if news.serving is not None:
+            if news.serving is not None and not news.is_paused:
                 plan.start += self._evals.start_groups()
-            if not self._training_is_over:
+            if not (self._training_is_over or news.is_paused):
                 self._training.commit_groups()
                 # Each owed eval keeps a version on disk.
                 if news.serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
@@ -93,9 +98,16 @@ class Planner:
             if plan.done and self._config.train.envs:
                 self._drop_leftovers()
         plan.version, plan.sealed_steps = self.version, self._training.sealed_steps
+        plan.is_training = plan.sealed_steps > plan.version and not self._training_is_over
         plan.leases = tuple(self._evals.leases)
         plan.playing = {split: len(side.backlog.playing) for split, side in self._sides.items()}
         return plan
+
+    def reconfigure(self, config: Config) -> None:
+        """For the keys that may change in a live run."""
+        self._config = config
+        for side in (self._training, self._evals):
+            side.reconfigure(config)
 
     def stop(self) -> None:
         """A clean stop is no group's fault, so it uses up none of their replays."""

@@ -18,7 +18,6 @@ class Training:
     def __init__(self, config: Config, ledger: Ledger, sizes: Mapping[str, int]) -> None:
         train = config.train
         self._config, self._ledger, self._sizes = config, ledger, sizes
-        self._weights = {name: env.weight for name, env in train.envs.items() if env.weight}
         lookahead = train.max_staleness if train.lookahead is None else train.lookahead
         self._slots = Slots(train.groups_per_step, train.max_staleness, lookahead, config.run.steps)
         self._finished: list[tuple[int, int, Group]] = []  # a heap: the soonest due first
@@ -35,6 +34,9 @@ class Training:
     @property
     def sealed_steps(self) -> int:
         return self._slots.open_step - 1
+
+    def reconfigure(self, config: Config) -> None:
+        self._config, self.backlog.max_episodes = config, config.train.concurrency
 
     def take_back(self, groups: list[Group]) -> Iterator[Group]:
         """The open groups that go on after a restart: all, unless the config has changed."""
@@ -97,7 +99,8 @@ class Training:
         size = self._config.train.group_size
         if not (self._slots.can_admit(version) and self.backlog.has_room(size)):
             return None
-        env = env_for(self._draws.total(), self._weights)
+        weights = {name: env.weight for name, env in self._config.train.envs.items() if env.weight}
+        env = env_for(self._draws.total(), weights)
         draw = self._draws[env]
         self._draws[env] += 1
         self._slots.reserve(version)

@@ -10,6 +10,9 @@ from pathlib import Path
 import msgspec
 
 from orchestrator.processes import describe_exit, kill_family, marked_environment, new_mark
+from orchestrator.supervisor.watchdog import Watchdog
+from paceline import heartbeat
+from paceline.config.schema import Config
 from paceline.role import CAUSE_FILE_VARIABLE, Cause
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import Role
@@ -26,14 +29,18 @@ class Launch:
 
 
 class Child:
-    def __init__(self, launch: Launch, folder: RunFolder, family_mark: str, log: Path | None) -> None:
+    def __init__(self, launch: Launch, config: Config, family_mark: str, log: Path | None) -> None:
         """Starts it. Without a `log` it writes to our own output."""
         self.launch, self.log = launch, log
         self._mark, self._is_buried = new_mark(), False
+        folder = RunFolder(config.run.dir)
+        self._heartbeat_file = folder.live / f"heartbeat-{self._mark}"
+        self._complaint: str | None = None
         self._cause_file = folder.live / f"cause-{self._mark}.json"
         environment = launch.defaults | marked_environment(family_mark, self._mark)
         if launch.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(launch.gpus)
+        environment[heartbeat.FILE_VARIABLE] = os.fspath(self._heartbeat_file)
         environment[CAUSE_FILE_VARIABLE] = os.fspath(self._cause_file)
         with log.open("ab") if log else nullcontext() as output:
             # In a session of its own, so that Ctrl-C reaches us alone and we choose the order of stopping.
@@ -45,6 +52,12 @@ class Child:
                 env=environment,
                 start_new_session=True,
             )
+        self._watchdog = Watchdog(launch.role, self.process.pid, self._heartbeat_file, config.orchestrator)
+
+    def kill_if_stuck(self) -> None:
+        if complaint := self._watchdog.complaint():
+            self._complaint = complaint
+            self.process.kill()
 
     @property
     def is_running(self) -> bool:
@@ -60,6 +73,7 @@ class Child:
         try:
             cause = msgspec.json.decode(self._cause_file.read_bytes(), type=Cause)
         except (OSError, msgspec.DecodeError):
-            cause = Cause(f"it {describe_exit(code)}", fatal=False)
-        self._cause_file.unlink(missing_ok=True)
+            cause = Cause(self._complaint or f"it {describe_exit(code)}", fatal=False)
+        for path in (self._cause_file, self._heartbeat_file):
+            path.unlink(missing_ok=True)
         return cause if code else None

@@ -15,9 +15,11 @@ from orchestrator.supervisor.child import Child, Launch
 from orchestrator.supervisor.reaper import reaped
 from paceline.config.schema import Config
 from paceline.role import Cause, Fatal
+from paceline.runfolder.faults import record_fault
 from paceline.runfolder.files import Locked, exclusive_lock
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import Role, forget_ended, registered
+from paceline.runfolder.requests import latest_stop
 from paceline.runfolder.versions import newest_checkpoint
 
 _POLL_S = 0.1
@@ -63,6 +65,7 @@ class Supervisor:
         self._restarts: Counter[str] = Counter()
         self._progress: tuple[int, ...] = ()
         self._interrupts = 0
+        self._earlier_stop = latest_stop(self._folder)
 
     def run(self, locks: list[int]) -> State:
         """ "done" or "stopped". Raises `Fatal` if the run fails."""
@@ -93,7 +96,7 @@ class Supervisor:
         self._folder.logs.mkdir(exist_ok=True)
         self._folder.start_fault(launch.name).unlink(missing_ok=True)
         log = self._folder.logs / f"{launch.name}.log" if self._keeps_logs else None
-        return Child(launch, self._folder, self._mark, log)
+        return Child(launch, self._config, self._mark, log)
 
     def _watch(self) -> State:
         while not self._interrupts:
@@ -114,7 +117,7 @@ class Supervisor:
         return "stopped"
 
     def _review(self) -> None:
-        """Starts what is newly wanted, and retires what no longer is."""
+        """Starts what is newly wanted, retires what no longer is, and looks for requests and stuck children."""
         now = time.monotonic()
         for child, deadline in list(self._retiring.items()):
             is_benched = self._folder.start_fault(child.launch.name).exists()  # `paceline set` ends that
@@ -124,6 +127,10 @@ class Supervisor:
                 self._launched.remove(child.launch.name)
         if now < self._next_review:
             return
+        if latest_stop(self._folder) != self._earlier_stop:
+            self._interrupts = max(1, self._interrupts)
+        for child in self._children:
+            child.kill_if_stuck()
         self._next_review, wanted = now + _REVIEW_S, {launch.name: launch for launch in self._wanted()}
         for child in [child for child in self._children if child.launch.name not in wanted]:
             self._children.remove(child)
@@ -165,6 +172,7 @@ class Supervisor:
         name = child.launch.name
         if cause.fatal:
             raise Fatal(cause.text)
+        record_fault(self._folder, child.launch.role, cause.text.splitlines()[-1])
         if (progress := self._measure_progress()) != self._progress:
             self._progress = progress
             self._restarts.clear()
@@ -193,7 +201,9 @@ class Supervisor:
                 and time.monotonic() < deadline
             ):
                 self._observer.refresh()
-                time.sleep(_POLL_S / 5)
+                for child in stopping:
+                    child.kill_if_stuck()
+                time.sleep(_POLL_S / 2)
             for child in children:
                 self._children.remove(child)
                 cause = child.bury()
@@ -218,10 +228,8 @@ class Supervisor:
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             launcher = psutil.Process(child.process.pid)
             ranks &= {each.pid for each in (launcher, *launcher.children(recursive=True))}
-            if (
-                len(ranks) < self._config.trainer.ranks_per_node
-            ):  # still starting, so there is nothing to save
-                return False
+            if len(ranks) < self._config.trainer.ranks_per_node:
+                return False  # still starting, so there is nothing to save
             for pid in ranks:
                 os.kill(pid, signal.SIGTERM)
         return True

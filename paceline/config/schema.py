@@ -199,6 +199,7 @@ class OrchestratorConfig(Table, frozen=True, kw_only=True):
     runners: Positive = 1
     silence_s: AboveZero = 120.0
     stall_s: AboveZero = 900.0
+    give_up_s: AboveZero = 3600.0
 
 
 class GatewayConfig(Table, frozen=True, kw_only=True):

@@ -36,6 +36,7 @@ class RunFolder:
         self.evals = self.path / "evals.jsonl"
         self.status = self.path / "status.json"
         self.settings = self.path / "settings.json"
+        self.faults = self.path / "faults.jsonl"
         self.groups = self.path / "groups"
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"

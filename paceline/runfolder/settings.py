@@ -7,51 +7,71 @@ import msgspec
 from msgspec.structs import replace
 
 from paceline.config.schema import Config
+from paceline.config.tree import Key
 from paceline.role import Fatal
 from paceline.runfolder.files import exclusive_lock, write_atomically
 from paceline.runfolder.layout import RunFolder
+from paceline.runfolder.versions import newest_version
 
-LIVE_KEYS = ("inference.workers", "inference.urls")
+_PLAIN_KEYS = (
+    *("trainer.lr", "train.concurrency", "eval.concurrency", "eval.every"),
+    *("inference.workers", "inference.urls"),
+)
 
 
 class Change(msgspec.Struct, kw_only=True):
-    key: str
+    key: Key
     value: Any
     configured: Any
     """The config's own value at the time. Once that is edited, the change no longer counts."""
     at: float
+    after_step: int
 
 
-def live_config(config: Config) -> Config:
+def live_keys(config: Config) -> list[Key]:
+    weights = [("train", "envs", name, "weight") for name in config.train.envs]
+    return [*(tuple(key.split(".")) for key in _PLAIN_KEYS), *weights]
+
+
+def live_config(config: Config, step: int | None = None) -> Config:
+    """Now, or as it was for `step`, so that a replay takes the step as it was first taken."""
     live = config
-    for change in _changes(RunFolder(config.run.dir)):
-        if change.key in LIVE_KEYS and value_of(config, change.key) == change.configured:
+    for change in recorded_changes(RunFolder(config.run.dir)):
+        was_made = step is None or change.after_step < step
+        if was_made and change.key in live_keys(config) and value_of(config, change.key) == change.configured:
             live = with_value(live, change.key, change.value)
     return live
 
 
-def record_change(folder: RunFolder, config: Config, key: str, value: Any) -> None:
-    change = Change(key=key, value=value, configured=value_of(config, key), at=time.time())
+def record_change(folder: RunFolder, config: Config, key: Key, value: Any) -> int:
+    """The count of changes so far."""
+    after_step = newest_version(folder)
+    change = Change(
+        key=key, value=value, configured=value_of(config, key), at=time.time(), after_step=after_step
+    )
     with exclusive_lock(folder.lock("settings"), patience_s=30):
-        write_atomically(
-            folder.settings, msgspec.json.format(msgspec.json.encode([*_changes(folder), change]))
-        )
+        changes = [*recorded_changes(folder), change]
+        write_atomically(folder.settings, msgspec.json.format(msgspec.json.encode(changes)))
+    return len(changes)
 
 
-def value_of(config: Config, key: str) -> Any:
-    table, name = key.split(".")
-    return getattr(getattr(config, table), name)
-
-
-def with_value(config: Config, key: str, value: Any) -> Config:
-    table, name = key.split(".")
-    return replace(config, **{table: replace(getattr(config, table), **{name: value})})
-
-
-def _changes(folder: RunFolder) -> list[Change]:
+def recorded_changes(folder: RunFolder) -> list[Change]:
     try:
         return msgspec.json.decode(folder.settings.read_bytes(), type=list[Change])
     except FileNotFoundError:
         return []
     except msgspec.DecodeError as error:
         raise Fatal(f"{folder.settings} is damaged; delete it to go by the config alone: {error}") from None
+
+
+def value_of(table: Any, key: Key) -> Any:
+    for name in key:
+        table = table[name] if isinstance(table, dict) else getattr(table, name)
+    return table
+
+
+def with_value(table: Any, key: Key, value: Any) -> Any:
+    if not key:
+        return value
+    inner = {key[0]: with_value(value_of(table, key[:1]), key[1:], value)}
+    return table | inner if isinstance(table, dict) else replace(table, **inner)

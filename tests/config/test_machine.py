@@ -53,6 +53,6 @@ def test_visible_gpus_follow_the_environment(tmp_path, monkeypatch, chosen, expe
 
 
 def test_a_live_change_lasts_until_the_config_is_edited(tmp_path):
-    record_change(RunFolder(tmp_path), config_with(tmp_path), "inference.workers", 3)
+    record_change(RunFolder(tmp_path), config_with(tmp_path), ("inference", "workers"), 3)
     assert live_config(config_with(tmp_path)).inference.workers == 3
     assert live_config(config_with(tmp_path, inference={"workers": 2})).inference.workers == 2

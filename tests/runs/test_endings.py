@@ -4,6 +4,7 @@ import os
 import signal
 
 import psutil
+import pytest
 import tomli_w
 
 from paceline.runfolder.versions import newest_checkpoint
@@ -47,6 +48,7 @@ def test_no_process_outlives_a_killed_supervisor(tmp_path, tiny_model):
         assert run.groups()
 
 
+@pytest.mark.slow
 def test_each_role_is_replaced_while_the_others_stay_up(tmp_path, tiny_model):
     with Run(tmp_path, tiny_model, "run.steps=60", "trainer.checkpoint_every=7", "eval.every=9", SLOW) as run:
         process = run.start()

@@ -32,4 +32,4 @@ def test_micro_batches_keep_every_sample_and_the_limit(seed):
 def test_a_sample_that_is_too_long_is_an_error_naming_the_setting():
     scripted_feed = SimpleNamespace(take=lambda _: GroupSamples(Position(3), [sample([1] * 11, [10])]))
     with pytest.raises(Fatal, match=r"11 tokens, but model\.max_length is now 10"):
-        next(orders(scripted_feed, 1, 100, 10, lambda: False))
+        next(orders(scripted_feed, 1, 100, 10, lambda: None))

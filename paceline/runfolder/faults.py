@@ -1,0 +1,29 @@
+"""faults.jsonl: a line for each process that had to be replaced. Supervisors and the orchestrator add to it."""
+
+import contextlib
+import time
+
+import msgspec
+
+from paceline.runfolder.layout import RunFolder
+
+
+class Fault(msgspec.Struct, kw_only=True):
+    at: float
+    role: str
+    cause: str
+
+
+def record_fault(folder: RunFolder, role: str, cause: str) -> None:
+    line = msgspec.json.encode(Fault(at=time.time(), role=role, cause=cause))
+    # A full disk may be the very fault, and must not stop the repair.
+    with contextlib.suppress(OSError), folder.faults.open("ab") as file:
+        file.write(line + b"\n")
+
+
+def recorded_faults(folder: RunFolder) -> list[Fault]:
+    faults = []
+    for line in folder.faults.read_bytes().splitlines() if folder.faults.exists() else ():
+        with contextlib.suppress(msgspec.DecodeError):  # torn by a crash
+            faults.append(msgspec.json.decode(line, type=Fault))
+    return faults
