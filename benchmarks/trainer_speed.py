@@ -21,6 +21,7 @@ from paceline.wire import Sample
 from trainer.learner import Learner
 from trainer.ranks import Ranks
 from trainer.rounds import last_rounds, token_budget
+from trainer.throughput import memory_gib
 
 ON_GPU = torch.cuda.is_available()
 SHRINK = 1 if ON_GPU else 8
@@ -107,7 +108,7 @@ def plain_step(folder, ranks, recomputes):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
+        return memory_gib(ranks.device)
 
     return step
 
@@ -138,13 +139,13 @@ def main():
         for work in (long_sequences, groups, ragged_episodes):
             rate, memory, graphs = measure(paceline_step(folder, ranks, args.compile), work, args.steps)
             gc.collect()
-            plain, _, _ = measure(
+            plain, plain_memory, _ = measure(
                 plain_step(folder, ranks, ON_GPU and work is long_sequences), work, args.steps
             )
             gc.collect()
             print(
                 f"{work.__name__:<16}{rate:8.0f} tokens/s in {memory:.1f} GiB, {graphs} new graphs; "
-                f"plain loop {plain:.0f} tokens/s; ratio {rate / plain:.2f}",
+                f"plain loop {plain:.0f} tokens/s in {plain_memory:.1f} GiB; ratio {rate / plain:.2f}",
                 flush=True,
             )
 

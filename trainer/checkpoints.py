@@ -35,7 +35,9 @@ class Checkpoints:
         """Returns once the state is copied to host memory."""
         self.wait()
         staging = files.staging_folder(self._folder.checkpoint(step))
-        writing: Any = dcp.async_save(state, checkpoint_id=staging, process_group=self._group)
+        # Copying ahead would open a CUDA context on the first GPU, from every rank.
+        writer = dcp.FileSystemWriter(staging, per_thread_copy_ahead=0)
+        writing: Any = dcp.async_save(state, storage_writer=writer, process_group=self._group)
 
         def finish() -> None:
             writing.result()

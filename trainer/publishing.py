@@ -44,6 +44,7 @@ class Publisher:
         self._policy, self._model_name, self._on_published = policy, config.model.name, on_published
         self._folder, self._writes = RunFolder(config.run.dir), ranks.is_first
         self._gather = Gatherer(ranks, config.trainer.replicas)
+        self._buffers = {name for name, _ in policy.model.named_buffers()}
         self._last: Manifest | None = None
         self._writer = ThreadPoolExecutor(1)
         self._under_way: Future[None] | None = None
@@ -113,7 +114,8 @@ class Publisher:
         if policy.lora and plain != name:
             whole = policy.lora.merged(plain, self._gather(tensor, torch.float32), adapter).to(policy.dtype)
         else:
-            whole = self._gather(tensor, policy.dtype)
+            # Buffers, such as a router's bias, keep their type in passes too.
+            whole = self._gather(tensor, tensor.dtype if name in self._buffers else policy.dtype)
         return ((part, view.contiguous()) for part, view in policy.layout.views(plain, whole).items())
 
     def _shard_names(self, tensors: dict[str, Tensor]) -> dict[str, list[str]]:

@@ -117,7 +117,7 @@ class Supervisor:
         return "stopped"
 
     def _review(self) -> None:
-        """Starts what is newly wanted, retires what no longer is, and looks for requests and stuck children."""
+        """Starts what is newly wanted, retires what no longer is, and kills what is stuck."""
         now = time.monotonic()
         for child, deadline in list(self._retiring.items()):
             is_benched = self._folder.start_fault(child.launch.name).exists()  # `paceline set` ends that

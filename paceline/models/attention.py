@@ -49,11 +49,18 @@ class TreeLayout:
         self.positions = positions
         self.blocks = blocks
         self.store = store
+        self.is_one_sequence = False
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         """From [1, heads, row, size] and keys of [tokens, heads, size], to [1, row, heads, size]."""
+        if self.is_one_sequence and not window:
+            keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+            output = scaled_dot_product_attention(
+                query, keys, values, is_causal=True, scale=scale, enable_gqa=True
+            )
+            return output.transpose(1, 2)
         outputs = [
             scaled_dot_product_attention(
                 query[:, :, block.queries],
@@ -89,7 +96,6 @@ def tree_attention(
     *,
     tree_layout: TreeLayout,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     for option, feature in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
@@ -98,4 +104,14 @@ def tree_attention(
     keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if tree_layout.store:
         keys, values = tree_layout.store.exchange(module.layer_idx, keys, values)
-    return tree_layout.attend(query, keys, values, scaling, sliding_window), None
+    window = options["sliding_window"] if "sliding_window" in options else _window_in_config(module)
+    return tree_layout.attend(query, keys, values, scaling, window), None
+
+
+def _window_in_config(module: Any) -> int | None:
+    """Some models put their window only in the mask, which we do not get."""
+    config: Any = getattr(module, "config", None)
+    if not hasattr(type(config), "sliding_window") or not getattr(config, "use_sliding_window", True):
+        return None  # a stray key in config.json, which the model ignores
+    kinds = getattr(config, "layer_types", None)
+    return config.sliding_window if not kinds or kinds[module.layer_idx] == "sliding_attention" else None

@@ -31,7 +31,10 @@ def tree_layout(runs: list[Run], device: torch.device, store: KeyValueStore | No
         blocks.append(_block(together, start, device))
         start = blocks[-1].queries.stop
     positions = np.concatenate([run.positions for run in runs])
-    return TreeLayout(torch.from_numpy(positions).to(device), blocks, store)
+    layout = TreeLayout(torch.from_numpy(positions).to(device), blocks, store)
+    # On a GPU, float32 would get a kernel whose memory is quadratic.
+    layout.is_one_sequence = store is None and len(runs) == 1 and device.type == "cpu"
+    return layout
 
 
 def shared_length(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:

@@ -55,7 +55,9 @@ class HubLayout:
             return dict.fromkeys(parts)
         kind = (re.sub(r"\d+", "", name), shape)  # layers are alike, and large ones are slow to trace
         if kind not in self._known_windows:
-            places = torch.arange(blank.numel()).view(shape)
+            places = torch.arange(
+                blank.numel(), dtype=torch.int32 if blank.numel() < 2**31 else torch.int64
+            ).view(shape)
             traced = revert_weight_conversion(self._model, {name: places}).values()
             if sum(part.numel() for part in traced) != places.numel():
                 raise ValueError(f"the parts of {name} do not add up")

@@ -1,4 +1,4 @@
-"""faults.jsonl: a line for each process that had to be replaced. Supervisors and the orchestrator add to it."""
+"""faults.jsonl: a line for each process that was replaced. Supervisors and the orchestrator add to it."""
 
 import contextlib
 import time

@@ -40,52 +40,72 @@ def scripted_kernel(query, key, value, query_starts, key_starts, *_, scale, wind
 def test_the_varlen_layout_gives_the_logprobs_of_the_masked_one(tmp_path, monkeypatch, takes_grouped_heads):
     monkeypatch.setattr(varlen.varlen, "varlen_attn", scripted_kernel)
     monkeypatch.setattr(varlen, "_TAKES_GROUPED_HEADS", takes_grouped_heads)
-    monkeypatch.setattr(varlen, "_MOST_KEYS_KEPT_PER_TOKEN", 1)
+    monkeypatch.setattr(varlen, "MOST_KEYS_PER_TOKEN", 1)
     monkeypatch.setattr(varlen, "sdpa_kernel", lambda *_, **__: torch.enable_grad())
     layers = ["sliding_attention", "full_attention"]
     policy = learner_of(
         save_tiny_model(tmp_path, kind="gemma3_text", sliding_window=5, layer_types=layers)
     ).policy
-    assert varlen.varlen_works(policy.model.config, CPU, torch.float32)
     masked = policy.logprobs(random_samples(0))
-    policy._lay_out = varlen.VarlenLayout
+    policy._lay_out = varlen.fastest_layout(policy.model.config, CPU, torch.float32)
+    assert policy._lay_out.keywords == {"uses_cudnn": True}
     torch.testing.assert_close(policy.logprobs(random_samples(0)), masked, atol=1e-4, rtol=0)
 
 
 def test_without_a_working_kernel_it_says_so_and_uses_masks(tiny_model, caplog):
-    assert not varlen.varlen_works(plain_model(tiny_model).config, CPU, torch.float32)
-    assert "using masked attention" in caplog.text
+    assert varlen.fastest_layout(plain_model(tiny_model).config, CPU, torch.float32) is varlen.tree_layout
+    assert "the varlen kernel fails here" in caplog.text
 
 
-def test_the_varlen_layout_holds_no_mask():
-    def bytes_held(length):
-        samples = [sample([*range(length), n, n], [length + 1]) for n in range(4)]
-        held = vars(varlen.VarlenLayout(pack(samples, CPU).runs, CPU)).values()
-        return sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+def test_the_keys_gathered_at_once_are_linear_in_the_rows_tokens(monkeypatch):
+    gathered = []
 
-    assert bytes_held(8000) < 2.01 * bytes_held(4000)
+    def scripted(query, key, *_, **__):
+        gathered.append(len(key))
+        return query
+
+    monkeypatch.setattr(varlen.varlen, "varlen_attn", scripted)
+    packed = pack([sample([*range(1000), n, n], [1001]) for n in range(100)], CPU)
+    keys = torch.zeros(1100, 1, 2)
+    varlen.VarlenLayout(packed.runs, CPU).attend(torch.zeros(1, 1, 1100, 2), keys, keys, None, None)
+    assert sum(gathered) == 100 * 1001 and max(gathered) <= varlen.MOST_KEYS_PER_TOKEN * 1100
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypatch, recompute):
+def test_recomputing_keeps_fewer_activations_under_fsdp_too(tiny_model):
+    def bytes_kept(recompute):
+        policy, sizes = learner_of(tiny_model, dtype="bfloat16", recompute=recompute).policy, []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each: sizes.append(each.nbytes) or each, lambda each: each
+        ):
+            policy.score(pack([sample([1] * 300, [299])], CPU))
+        return sum(sizes)
+
+    assert bytes_kept(True) < bytes_kept(False) / 3
+
+
+@pytest.mark.parametrize(("recompute", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypatch, recompute, dtype):
+    monkeypatch.setattr("trainer.model.head._CHUNK_LOGITS", 320 * 150)
     counter, real = CompileCounter(), torch.compile
     torch.compiler.reset()
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: real(function, **options | {"backend": counter})
     )
     folder = save_tiny_model(tmp_path, kind="qwen3", num_hidden_layers=10)
-    fast, plain = (learner_of(folder, compile=each, recompute=recompute) for each in (True, False))
-    monkeypatch.setattr(torch._dynamo.config, "suppress_errors", False)
+    fast, plain = (
+        learner_of(folder, compile=each, recompute=recompute, dtype=dtype) for each in (True, False)
+    )
     counts = []
     for seed in range(10):
         results = []
         for learner in (fast, plain):
-            learner.accumulate(random_samples(seed, count=4 + seed, longest=40 + 30 * seed))
+            with torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True):
+                learner.accumulate(random_samples(seed, count=4 + seed, longest=40 + 30 * seed))
             learner.accumulate([])
             results.append(learner.step(0.0).grad_norm)
         assert results[0] == pytest.approx(results[1], rel=1e-4)
         counts.append(counter.frame_count)
-    assert 0 < counts[1] == counts[-1] < 12
+    assert 3 < counts[1] == counts[-1] < 12
 
 
 @pytest.mark.gpu
@@ -94,7 +114,7 @@ def test_on_a_gpu_bfloat16_tree_logprobs_are_close_to_a_flat_float32_pass(tmp_pa
     sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
     folder = save_tiny_model(tmp_path, kind="qwen3", **sizes)
     policy, plain = learner_of(folder, dtype="bfloat16").policy, plain_model(folder)
-    assert policy._lay_out is varlen.VarlenLayout
+    assert policy._lay_out.func is varlen.VarlenLayout
     samples = [sample([*range(300), n, *range(40)], range(300, 341)) for n in range(8)]
     ours, _ = policy.score(pack(samples, policy.device))
     flat = torch.cat([sample_logprobs(plain, each) for each in samples])

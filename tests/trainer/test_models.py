@@ -23,13 +23,21 @@ from trainer.rounds import token_budget
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TREES = {
-    "llama": {},
+    "llama": {"sliding_window": 5},  # which it ignores
     "qwen2": {"tie_word_embeddings": False},
     "qwen3": {},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
     "glm4_moe": EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
     "mistral": {"sliding_window": 5},
     "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "phimoe": {"sliding_window": 5, "num_local_experts": 3},
+    "qwen2_moe": EXPERTS
+    | {
+        "num_experts": 4,
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "shared_expert_intermediate_size": 16,
+    },
     "granite": {"logits_scaling": 4.0},
     "gpt2": {},
 }
@@ -144,3 +152,14 @@ def test_non_finite_weights_are_never_published(tmp_path):
     with pytest.raises(Fatal, match=r"embed_tokens\.weight non-finite"):
         publisher.wait()
     assert newest_version(RunFolder(tmp_path)) == 0
+
+
+def test_in_bfloat16_a_routers_bias_is_published_unrounded(tmp_path):
+    base = save_tiny_model(tmp_path / "base", kind="glm4_moe", **TREES["glm4_moe"])
+    learner, name = learner_of(base, dtype="bfloat16"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    bias = learner.policy.model.get_buffer(name).copy_(torch.tensor([20.01, 20.05, 19.97, 20.03]))
+    publisher = Publisher(learner.policy, config_of(base, tmp_path), one_rank(), lambda version: None)
+    publisher.publish(1, StepResult(loss_tokens=1))
+    publisher.wait()
+    published = mapped_tensors(RunFolder(tmp_path).version(1))
+    assert torch.equal(published[name], bias) and published["model.norm.weight"].dtype == torch.bfloat16

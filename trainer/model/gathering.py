@@ -17,7 +17,6 @@ class Gatherer:
 
     def __call__(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """Every rank must call this. Only the first gets the values; the others get a meta tensor."""
-        dtype = dtype if tensor.is_floating_point() else tensor.dtype
         own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         is_sharded = isinstance(tensor, DTensor) and self._shards > 1
         if not self._ranks.is_first:

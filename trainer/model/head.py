@@ -37,11 +37,12 @@ def in_chunks(
     rows, order = packed.logit_of.sort()
     cuts = torch.searchsorted(rows, rows.new_tensor(starts)).tolist()
     pieces, targets = hidden.tensor_split(starts[1:-1]), packed.targets[order]
+    # Copies, since a compiled `read` would be compiled again for views.
     results = [
         checkpoint(
             read,
-            *(piece, head.weight, head.bias, packed.temperatures[start:stop]),
-            *(rows[first:last] - start, targets[first:last]),
+            *(piece.clone(), head.weight, head.bias, packed.temperatures[start:stop].clone()),
+            *(rows[first:last] - start, targets[first:last].clone()),
             use_reentrant=False,
         )
         for piece, (start, stop), (first, last) in zip(

@@ -8,12 +8,14 @@ import psutil
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_settings
 from torch.utils.checkpoint import checkpoint
 
 from paceline.models import attention
+from trainer.model.varlen import MOST_KEYS_PER_TOKEN
 
 _FEWEST_COMPILED_TOKENS = 16  # tiny sizes would each be compiled anew
-_SHARE_FOR_ACTIVATIONS = 0.25
+_SHARE_FOR_ACTIVATIONS = 0.33
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
@@ -24,6 +26,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """For any length. Passes without gradients are rare and small, and stay uncompiled."""
     torch._dynamo.config.suppress_errors = True  # without a working compiler, slow is better than dead
+    shape_settings.use_duck_shape = False  # or two sizes that happen to be equal must stay so
     # Layouts differ in every batch, so attention stays outside the graphs.
     transformers.AttentionInterface.register(attention.NAME, torch.compiler.disable(_attention_as_a_copy))
     fast = torch.compile(function, dynamic=True)
@@ -49,12 +52,22 @@ def recomputed(forward: Callable[..., Any], above_tokens: int) -> Callable[..., 
     return call
 
 
-def most_tokens_kept(config: Any, device: torch.device, dtype: torch.dtype) -> int:
-    """The longest pass whose activations fit in a share of the device's memory, by a rough count."""
+def most_tokens_kept(config: Any, device: torch.device, dtype: torch.dtype, state_bytes: int) -> int:
+    """The longest pass whose activations fit in a share of what the state leaves, by a rough count."""
     on_gpu = device.type == "cuda"
     memory = (
         torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
     )
-    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    per_token = config.num_hidden_layers * (20 * config.hidden_size + 4 * inner) * dtype.itemsize
-    return int(_SHARE_FOR_ACTIVATIONS * memory / per_token)
+    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * ((getattr(config, "moe_intermediate_size", None) or inner) + hidden)
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+        getattr(config, "head_dim", None) or hidden // heads
+    )
+    per_layer = 20 * hidden + 4 * inner + 2 * MOST_KEYS_PER_TOKEN * key_width
+    return int(
+        _SHARE_FOR_ACTIVATIONS
+        * (memory - state_bytes)
+        / (config.num_hidden_layers * per_layer * dtype.itemsize)
+    )

@@ -29,6 +29,8 @@ class Lora:
         if has_experts(model):  # peft takes any MLP's name for that of the stacked experts
             linear = [name for name in linear if "attn" in name or "attention" in name]
         kinds = sorted({name.rpartition(".")[2] for name in linear})
+        if not kinds:
+            raise Fatal("trainer.lora: this model has no linear layers to adapt")
         if unknown := [target for target in config.targets if target not in kinds]:
             raise Fatal(
                 f"trainer.lora.targets: {unknown[0]} cannot be adapted; these can: {', '.join(kinds)}"

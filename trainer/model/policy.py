@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from paceline.config.schema import TrainerConfig
-from paceline.models.attention import TreeLayout
-from paceline.models.blocks import Run, tree_layout
+from paceline.models.blocks import tree_layout
 from paceline.models.loading import empty_model, has_experts, takes_trees
 from paceline.wire import Sample
 from trainer.model import head, layers
 from trainer.model.lora import Lora, base_name
-from trainer.model.sharding import Sharder, release_gathered
+from trainer.model.sharding import Sharder, local, release_gathered
 from trainer.model.source import Source
-from trainer.model.varlen import VarlenLayout, varlen_works
+from trainer.model.varlen import LayOut, fastest_layout
 from trainer.packing import Packed, pack, whole_sequence
 from trainer.ranks import Ranks
 
@@ -42,18 +41,15 @@ class Policy(nn.Module):
         source = Source(folder, self.model)
         self.layout = source.layout
         self.lora = Lora(self.model, config.lora, seed) if config.lora and not frozen else None
+        self._layers = layers.decoder_layers(self.model)  # now, since FSDP renames their classes
         self._fill_and_shard(source, Sharder(config, ranks, dtype))
+        ranks.meet()  # a slow disk must not run out NCCL's timeout
 
         described, on_gpu = self.model.config.get_text_config(), self.device.type == "cuda"
         self.takes_trees = takes_trees(self.model)
-        self._lay_out: Callable[[list[Run], torch.device], TreeLayout] = tree_layout
-        if (
-            self.takes_trees
-            and on_gpu
-            and dtype != torch.float32
-            and varlen_works(described, self.device, dtype)
-        ):
-            self._lay_out = VarlenLayout
+        self._lay_out: LayOut = tree_layout
+        if self.takes_trees and on_gpu and dtype != torch.float32:
+            self._lay_out = fastest_layout(described, self.device, dtype)
         self._read: Callable[..., tuple[Tensor, Tensor]] = head.read_hidden
         self._has_plain_head = self._head_is_plain()
         if not frozen:
@@ -86,7 +82,7 @@ class Policy(nn.Module):
 
     def _fill_and_shard(self, source: Source, sharder: Sharder) -> None:
         names = {id(tensor): name for name, tensor in reversed(self.model.state_dict(keep_vars=True).items())}
-        for module in (*layers.decoder_layers(self.model), self):
+        for module in (*self._layers, self):
             for tensor in (*module.parameters(), *module.buffers()):
                 if (name := names.pop(id(tensor), None)) is None:  # already filled, or not in checkpoints
                     continue
@@ -123,10 +119,14 @@ class Policy(nn.Module):
         compiles = config.compile
         if compiles is None:
             compiles = on_gpu and self.takes_trees and not has_experts(self.model)
-        kept = layers.most_tokens_kept(described, self.device, self.dtype)
+        # Weights alone, or with gradient and two moments.
+        state_bytes = sum(local(each).nbytes * (4 if each.requires_grad else 1) for each in self.parameters())
+        kept = layers.most_tokens_kept(
+            described, self.device, self.dtype, 0 if config.cpu_offload else state_bytes
+        )
         if compiles:
             self._read = layers.compiled(head.read_hidden)
-        for layer in layers.decoder_layers(self.model):
+        for layer in self._layers:
             forward = layers.compiled(layer.forward) if compiles else layer.forward
             if config.recompute is not False:
                 forward = layers.recomputed(forward, 0 if config.recompute else kept)

@@ -1,7 +1,9 @@
 """Tree attention on a GPU with no mask: each run's queries attend to its path's gathered keys."""
 
+import functools
 import inspect
 import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,39 +18,53 @@ from paceline.models.blocks import Run, tree_layout
 
 log = logging.getLogger(__name__)
 
+LayOut = Callable[[list[Run], torch.device], TreeLayout]
+
+MOST_KEYS_PER_TOKEN = 5
+"""Gathered at once, per token in the row. More go in sections, which the backward pass gathers again."""
+
 _TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
-_MOST_KEYS_KEPT_PER_TOKEN = 8
 _LONG_SEQUENCE = 4096
 _LENGTH_STEP = 1024  # cuDNN plans anew for each length
 
 
 class VarlenLayout(TreeLayout):
-    def __init__(self, runs: list[Run], device: torch.device) -> None:
+    def __init__(self, runs: list[Run], device: torch.device, uses_cudnn: bool = False) -> None:
         """Each run's positions must be the last of its path, as packing makes them."""
         super().__init__(torch.from_numpy(np.concatenate([run.positions for run in runs])).to(device), [])
+        limit = MOST_KEYS_PER_TOKEN * len(self.positions)
+        self._sections = [_Section(part, device) for part in _with_keys_up_to(limit, runs)]
+        self._is_for_cudnn = uses_cudnn and len(runs) == 1 and len(self.positions) >= _LONG_SEQUENCE
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        if self._is_for_cudnn and not window:
+            return _causal(query, keys, values, scale)
+        queries = query[0].transpose(0, 1).contiguous()
+        if len(self._sections) == 1:
+            return self._sections[0].attend(queries, keys, values, scale, window)[None]
+        parts = zip(self._sections, queries.split([section.size for section in self._sections]), strict=True)
+        outputs = [
+            checkpoint(section.attend, own, keys, values, scale, window, use_reentrant=False)
+            for section, own in parts
+        ]
+        return torch.cat(outputs)[None]
+
+
+class _Section:
+    def __init__(self, runs: list[Run], device: torch.device) -> None:
         self._keys = torch.from_numpy(np.concatenate([run.path for run in runs])).to(device)
         lengths = [len(run.positions) for run in runs], [len(run.path) for run in runs]
         self._starts = [
             torch.tensor(np.cumsum([0, *each]), dtype=torch.int32, device=device) for each in lengths
         ]
-        self._longest = list(map(max, lengths))
-        self._is_one_sequence = len(runs) == 1
+        self._longest, self.size = list(map(max, lengths)), sum(lengths[0])
 
     def attend(
-        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        if self._is_one_sequence and len(keys) >= _LONG_SEQUENCE and not window:
-            return _causal(query, keys, values, scale)
-        if len(self._keys) > _MOST_KEYS_KEPT_PER_TOKEN * len(keys) and torch.is_grad_enabled():
-            return checkpoint(self._over_paths, query, keys, values, scale, window, use_reentrant=False)
-        return self._over_paths(query, keys, values, scale, window)
-
-    def _over_paths(
-        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        queries = query[0].transpose(0, 1).contiguous()
-        if len(self._keys) > len(keys):
-            keys, values = keys.index_select(0, self._keys), values.index_select(0, self._keys)
+        keys, values = keys.index_select(0, self._keys), values.index_select(0, self._keys)
         options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
         if _TAKES_GROUPED_HEADS:
             options["enable_gqa"] = True
@@ -56,10 +72,55 @@ class VarlenLayout(TreeLayout):
             keys, values = (
                 each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values)
             )
-        attend: Any = varlen.varlen_attn
-        return attend(
-            queries, keys.contiguous(), values.contiguous(), *self._starts, *self._longest, **options
-        )[None]
+        kernel: Any = varlen.varlen_attn
+        return kernel(queries, keys, values, *self._starts, *self._longest, **options)
+
+
+def fastest_layout(config: Any, device: torch.device, dtype: torch.dtype) -> LayOut:
+    """Uses each kernel only if it runs here, for this model's heads, and agrees with plain attention."""
+    fork = [Run(np.arange(24), np.arange(24)), Run(np.r_[:9, 24:31], np.arange(9, 16))]
+    chain = [Run(np.arange(_LONG_SEQUENCE + 1), np.arange(_LONG_SEQUENCE + 1))]
+    windows = [None, 5] if getattr(config, "sliding_window", None) else [None]
+    if not all(_agrees("varlen", fork, window, config, device, dtype) for window in windows):
+        return tree_layout
+    return functools.partial(VarlenLayout, uses_cudnn=_agrees("cuDNN", chain, None, config, device, dtype))
+
+
+def _agrees(
+    kernel: str, runs: list[Run], window: int | None, config: Any, device: torch.device, dtype: torch.dtype
+) -> bool:
+    heads, length = config.num_attention_heads, sum(len(run.positions) for run in runs)
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    of_keys = (length, getattr(config, "num_key_value_heads", None) or heads, size)
+    generator = torch.Generator(device).manual_seed(0)
+    inputs = query, keys, values = [
+        torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
+        for shape in ((1, heads, length, size), of_keys, of_keys)
+    ]
+    try:
+        results = []
+        for layout in (VarlenLayout(runs, device, uses_cudnn=True), tree_layout(runs, device)):
+            output = layout.attend(query, keys, values, 0.05, window)
+            results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+        for ours, plain in zip(*results, strict=True):
+            if not (ours - plain).float().norm() < 0.05 * plain.float().norm():
+                raise ValueError("its results differ from plain attention's")
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        log.warning("attention will be slower, since the %s kernel fails here: %s", kernel, error)
+        return False
+    return True
+
+
+def _with_keys_up_to(limit: int, runs: list[Run]) -> Iterator[list[Run]]:
+    start = keys = 0
+    for index, run in enumerate(runs):
+        if keys + len(run.path) > limit:
+            yield runs[start:index]
+            start, keys = index, 0
+        keys += len(run.path)
+    yield runs[start:]
 
 
 def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
@@ -72,31 +133,3 @@ def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) ->
             query, keys, values, is_causal=True, scale=scale, enable_gqa=True
         )
     return output[:, :, :length].transpose(1, 2)
-
-
-def varlen_works(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the kernels run here, for this model's heads, and agree with masked attention."""
-    heads = config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    fork = [Run(np.arange(24), np.arange(24)), Run(np.r_[:9, 24:31], np.arange(9, 16))]
-    chain = [Run(np.arange(_LONG_SEQUENCE + 1), np.arange(_LONG_SEQUENCE + 1))]
-    generator = torch.Generator(device).manual_seed(0)
-    try:
-        for runs, window in ((fork, None), (fork, 5), (chain, None)):
-            length = sum(len(run.positions) for run in runs)
-            of_keys = (length, getattr(config, "num_key_value_heads", None) or heads, size)
-            inputs = [
-                torch.randn(shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
-                for shape in ((1, heads, length, size), of_keys, of_keys)
-            ]
-            results = []
-            for layout in (VarlenLayout(runs, device), tree_layout(runs, device)):
-                output = layout.attend(inputs[0], inputs[1], inputs[2], 0.05, window)
-                results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-            for ours, masked in zip(*results, strict=True):
-                if not (ours - masked).float().norm() < 0.05 * masked.float().norm():
-                    raise ValueError("its results differ from masked attention's")
-    except (RuntimeError, ValueError, TypeError) as error:
-        log.warning("using masked attention, which is slower, since the varlen kernel fails here: %s", error)
-        return False
-    return True
