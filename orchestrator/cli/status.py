@@ -31,8 +31,8 @@ def print_status(folder: RunFolder, as_json: bool) -> None:
             print(title, text)
     for url, version in status.workers.items():
         print(f"{url} serves version {version}")
-    for url, fault in status.worker_faults.items():
-        print(f"{url} is out of service: {fault}")
+    for url, reason in status.worker_faults.items():
+        print(f"{url} is out of service: {reason}")
     for fault in faults:
         print(f"{time.ctime(fault.at)}: replaced the {fault.role}: {fault.cause}")
     for process in processes:

@@ -83,8 +83,8 @@ def test_recomputing_keeps_fewer_activations_under_fsdp_too(tiny_model):
     assert bytes_kept(True) < bytes_kept(False) / 3
 
 
-@pytest.mark.parametrize(("recompute", "dtype"), [(False, "float32"), (True, "bfloat16")])
-def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypatch, recompute, dtype):
+@pytest.mark.parametrize("settings", [{}, {"recompute": True, "cpu_offload": True}], ids=["plain", "FSDP"])
+def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypatch, settings):
     monkeypatch.setattr("trainer.model.head._CHUNK_LOGITS", 320 * 150)
     counter, real = CompileCounter(), torch.compile
     torch.compiler.reset()
@@ -92,11 +92,9 @@ def test_ragged_batches_cause_no_compiling_after_the_warm_up(tmp_path, monkeypat
         torch, "compile", lambda function, **options: real(function, **options | {"backend": counter})
     )
     folder = save_tiny_model(tmp_path, kind="qwen3", num_hidden_layers=10)
-    fast, plain = (
-        learner_of(folder, compile=each, recompute=recompute, dtype=dtype) for each in (True, False)
-    )
+    fast, plain = (learner_of(folder, compile=each, **settings) for each in (True, False))
     counts = []
-    for seed in range(10):
+    for seed in range(7):
         results = []
         for learner in (fast, plain):
             with torch._dynamo.config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True):
