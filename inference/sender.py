@@ -23,9 +23,9 @@ from inference.serving import errors_as_json, json_reply, read_body
 from inference.transfer.channel import TIMEOUT, Channel, gpu_id
 from paceline.config.schema import Config
 from paceline.hub import model_folder
-from paceline.listening import listen, reachable_host
 from paceline.models.files import mapped_tensors
-from paceline.role import run_role
+from paceline.process.listening import listen, reachable_host
+from paceline.process.role import run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
 

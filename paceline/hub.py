@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 
 _TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["*.safetensors"]

@@ -14,8 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from paceline.config.schema import Config
-from paceline.heartbeat import Heartbeat
-from paceline.role import run_role
+from paceline.process.heartbeat import Heartbeat
+from paceline.process.role import run_role
 from paceline.runfolder.files import remove_partial_folders
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from paceline.config.losses import resolved_loss
 from paceline.config.schema import LossConfig
-from paceline.role import Fatal
-from paceline.user_code import load_named
+from paceline.process.role import Fatal
+from paceline.process.user_code import load_named
 
 _MAX_LOG_RATIO = 20.0  # float32's exp overflows near 88, and masking afterwards would give 0 * inf
 

@@ -19,7 +19,7 @@ from paceline.config.schema import Config
 from paceline.hub import model_folder, text_files
 from paceline.models.checksums import checksum, weights_digest
 from paceline.models.loading import weight_tensors
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.files import commit_folder, staging_folder
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import ADAPTER_FILES, MANIFEST, Manifest, Probe, StepResult

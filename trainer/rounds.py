@@ -6,7 +6,7 @@ import msgspec
 
 from paceline.arrays import count
 from paceline.config.schema import TrainerConfig
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.wire import Sample, Seal
 from trainer.feed import Feed
 from trainer.model.policy import Policy

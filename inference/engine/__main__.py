@@ -12,9 +12,9 @@ from inference.engine.engine import Engine
 from inference.engine.routes import application
 from paceline.config.schema import Config
 from paceline.hub import model_folder
-from paceline.listening import listen
 from paceline.models.loading import compute_dtype, load_model, pick_device
-from paceline.role import run_role
+from paceline.process.listening import listen
+from paceline.process.role import run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
 

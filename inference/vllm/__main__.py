@@ -16,8 +16,8 @@ import uvloop
 from inference.client import RequestRefused, WorkerClient, WorkerUnavailable, http_session
 from inference.vllm.command import find_vllm, serve_arguments, serve_environment
 from paceline.config.schema import Config
-from paceline.listening import cannot_listen, reachable_host
-from paceline.role import Fatal, run_role
+from paceline.process.listening import cannot_listen, reachable_host
+from paceline.process.role import Fatal, run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register, registered
 from paceline.runfolder.versions import newest_version

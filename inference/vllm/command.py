@@ -7,8 +7,8 @@ from pathlib import Path
 
 from inference.protocol import EXTENSION_FLAGS
 from paceline.config.schema import Config
-from paceline.gpus import visible_gpus
 from paceline.hub import model_folder
+from paceline.process.gpus import visible_gpus
 
 VERSION = "0.35.0"
 

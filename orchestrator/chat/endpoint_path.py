@@ -17,7 +17,7 @@ from orchestrator.chat.clock import Clock
 from orchestrator.chat.session import ModelFailed
 from paceline.config.schema import EndpointConfig, Sampling
 from paceline.episode import EpisodeLimit
-from paceline.listening import is_loopback
+from paceline.process.listening import is_loopback
 from paceline.records import OutsideTurn, Turn
 from paceline.reply import Message, Reply, ToolCall, ToolSchema
 

@@ -4,8 +4,8 @@ import datetime
 
 from paceline.config.schema import Config
 from paceline.hub import model_folder
-from paceline.role import Fatal
-from paceline.user_code import NotFound, load_named
+from paceline.process.role import Fatal
+from paceline.process.user_code import NotFound, load_named
 from renderer import Renderer, RenderError
 from renderer.dialects.registry import dialect_named
 

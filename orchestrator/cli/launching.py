@@ -13,7 +13,7 @@ from orchestrator.supervisor.supervisor import Supervisor, role_locks
 from paceline.config.resolved import from_toml, to_toml
 from paceline.config.schema import Config
 from paceline.config.tree import ConfigError
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.files import write_atomically
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import Role

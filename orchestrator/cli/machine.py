@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from inference.vllm.command import VERSION, find_vllm
 from paceline.config.rules import Problem
 from paceline.config.schema import Config
-from paceline.gpus import visible_gpus
+from paceline.process.gpus import visible_gpus
 
 
 def machine_problems(config: Config, roles: Collection[str]) -> Iterator[Problem]:

@@ -7,16 +7,17 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import control, launching
+from orchestrator.cli import launching
 from orchestrator.cli.checking import checked_config
-from orchestrator.cli.export import export_weights
-from orchestrator.cli.rollouts import print_rollouts
+from orchestrator.cli.reading.export import export_weights
+from orchestrator.cli.reading.rollouts import print_rollouts
+from orchestrator.cli.reading.status import print_status
 from orchestrator.cli.serving import serve_model
-from orchestrator.cli.setting import change_setting
-from orchestrator.cli.status import print_status
+from orchestrator.cli.steering import control
+from orchestrator.cli.steering.setting import change_setting
 from paceline.config.resolved import to_toml
 from paceline.config.tree import ConfigError
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 
 app = typer.Typer(

@@ -14,7 +14,7 @@ from orchestrator.status import recorded_status
 from orchestrator.supervisor import launches
 from orchestrator.supervisor.supervisor import Supervisor
 from paceline.config.schema import Config
-from paceline.listening import is_loopback
+from paceline.process.listening import is_loopback
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import newest_version
 

@@ -9,7 +9,7 @@ import uvloop
 
 from orchestrator.daemon.daemon import Daemon
 from paceline.config.schema import Config
-from paceline.role import run_role
+from paceline.process.role import run_role
 
 
 async def main(config: Config) -> None:

@@ -20,7 +20,7 @@ from orchestrator.schedule.planner import News, Plan, Planner
 from paceline import wire
 from paceline.config.schema import Config
 from paceline.episode import Split
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder import files
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.requests import is_paused

@@ -21,9 +21,9 @@ from orchestrator.runner import messages
 from orchestrator.schedule.planner import Plan
 from orchestrator.status import State, Status, write_status
 from paceline.config.schema import Config
-from paceline.heartbeat import Heartbeat
-from paceline.listening import listen
-from paceline.role import Fatal
+from paceline.process.heartbeat import Heartbeat
+from paceline.process.listening import listen
+from paceline.process.role import Fatal
 from paceline.runfolder.faults import record_fault
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register

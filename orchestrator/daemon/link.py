@@ -10,7 +10,7 @@ import zmq
 import zmq.asyncio
 
 from paceline import wire
-from paceline.listening import cannot_listen, numeric_host, reachable_host
+from paceline.process.listening import cannot_listen, numeric_host, reachable_host
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from orchestrator.processes import describe_exit, kill_family, marked_environment, new_mark, python_command
 from orchestrator.runner import messages
-from paceline import heartbeat
 from paceline.config.schema import OrchestratorConfig
 from paceline.episode import Split
-from paceline.role import CAUSE_FILE_VARIABLE, Fatal
+from paceline.process import heartbeat
+from paceline.process.role import CAUSE_FILE_VARIABLE, Fatal
 
 log = logging.getLogger(__name__)
 

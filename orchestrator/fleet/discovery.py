@@ -6,7 +6,7 @@ import socket
 from urllib.parse import urlsplit
 
 from paceline.config.schema import Config
-from paceline.listening import is_loopback
+from paceline.process.listening import is_loopback
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered
 from paceline.runfolder.settings import live_config

@@ -14,7 +14,7 @@ from orchestrator.fleet.transports import Broadcast, Files, NoSender
 from orchestrator.fleet.worker import UpdateTimes, Worker, WrongWeights
 from orchestrator.schedule import placement
 from paceline.config.schema import Config
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 
 log = logging.getLogger(__name__)

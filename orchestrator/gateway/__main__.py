@@ -19,7 +19,7 @@ from orchestrator.gateway.open_desk import OpenDesk
 from orchestrator.gateway.routes import open_gateway
 from orchestrator.status import Status, write_status
 from paceline.config.schema import Config
-from paceline.role import run_role
+from paceline.process.role import run_role
 from paceline.runfolder.layout import RunFolder
 
 

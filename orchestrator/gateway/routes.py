@@ -14,7 +14,7 @@ from orchestrator.gateway.completion import Decode, chunks, completion
 from orchestrator.gateway.request import ChatRequest, Refusal, read_request
 from paceline.config.schema import Config
 from paceline.episode import EpisodeLimit
-from paceline.listening import listen
+from paceline.process.listening import listen
 from renderer import RenderError
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import msgspec
 
 from paceline.arrays import count, pack_floats, pack_ints
+from paceline.process.role import Fatal
 from paceline.records import EpisodeRecord, GroupRecord, decode_record, prompt_ids
-from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.wire import Sample
 

@@ -10,7 +10,7 @@ import msgspec
 
 from orchestrator.ledger.group import Group
 from orchestrator.ledger.ledger import Ledger
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered
 

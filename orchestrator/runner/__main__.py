@@ -23,8 +23,8 @@ from orchestrator.runner.envs import LiveEnv, live_envs
 from orchestrator.runner.group import play_group
 from paceline.config.schema import Config, EndpointConfig, EvalEnvConfig
 from paceline.episode import Split
+from paceline.process.role import Fatal, run_role
 from paceline.records import encode_record
-from paceline.role import Fatal, run_role
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import register
 

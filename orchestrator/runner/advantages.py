@@ -7,9 +7,9 @@ from paceline.arrays import count, ints
 from paceline.config.losses import divides_by_std
 from paceline.config.schema import Config, LengthPenalty
 from paceline.episode import Split
+from paceline.process.role import Fatal
+from paceline.process.user_code import load_named
 from paceline.records import EpisodeRecord, GroupRecord, GroupSummary
-from paceline.role import Fatal
-from paceline.user_code import load_named
 
 _SMALL_STD = 1e-4
 

@@ -14,9 +14,9 @@ from paceline.env import Env
 from paceline.envs import BUILT_IN
 from paceline.episode import Split, Task
 from paceline.hooks import call_hook
-from paceline.role import Fatal
+from paceline.process.role import Fatal
+from paceline.process.user_code import NotFound, load_named
 from paceline.tool_schema import signature_of
-from paceline.user_code import NotFound, load_named
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from paceline.config.resolved import from_toml
 from paceline.config.rules import Problem
 from paceline.config.schema import Config
 from paceline.config.tree import Key, suggestion
-from paceline.user_code import NotFound, load_named
+from paceline.process.user_code import NotFound, load_named
 
 
 def code_problems(config: Config) -> list[Problem]:

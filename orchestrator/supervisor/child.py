@@ -11,9 +11,9 @@ import msgspec
 
 from orchestrator.processes import describe_exit, kill_family, marked_environment, new_mark
 from orchestrator.supervisor.watchdog import Watchdog
-from paceline import heartbeat
 from paceline.config.schema import Config
-from paceline.role import CAUSE_FILE_VARIABLE, Cause
+from paceline.process import heartbeat
+from paceline.process.role import CAUSE_FILE_VARIABLE, Cause
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import Role
 

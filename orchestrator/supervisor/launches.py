@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from orchestrator.processes import python_command
 from orchestrator.supervisor.child import Launch
 from paceline.config.schema import Config
-from paceline.gpus import GpuPlan, visible_gpus
-from paceline.listening import is_loopback
+from paceline.process.gpus import GpuPlan, visible_gpus
+from paceline.process.listening import is_loopback
 
 _EVERYWHERE = {
     "PYTHONUNBUFFERED": "1",

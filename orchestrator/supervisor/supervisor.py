@@ -14,7 +14,7 @@ from orchestrator.status import State, Status, recorded_status, write_status
 from orchestrator.supervisor.child import Child, Launch
 from orchestrator.supervisor.reaper import reaped
 from paceline.config.schema import Config
-from paceline.role import Cause, Fatal
+from paceline.process.role import Cause, Fatal
 from paceline.runfolder.faults import record_fault
 from paceline.runfolder.files import Locked, exclusive_lock
 from paceline.runfolder.layout import RunFolder

@@ -10,7 +10,7 @@ from paceline.config.losses import PRESETS, idle_keys
 from paceline.config.schema import Config, EnvConfig
 from paceline.config.tree import Key, suggestion
 from paceline.hub import cached_folder
-from paceline.listening import is_loopback
+from paceline.process.listening import is_loopback
 
 Problem = tuple[Key, str]
 Purpose = Literal["train", "eval", "serve"]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 
 NAME = "paceline_tree"
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from paceline.config.schema import ModelConfig
 from paceline.models import attention
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 
 log = logging.getLogger(__name__)
 

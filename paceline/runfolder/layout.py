@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from paceline.config.schema import Config
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.files import exclusive_lock, write_atomically
 
 FORMAT = 1

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from paceline.config.schema import Config
 from paceline.config.tree import Key
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.files import exclusive_lock, write_atomically
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import newest_version

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from paceline.config.schema import Config
-from paceline.gpus import GpuPlan, visible_gpus
+from paceline.process.gpus import GpuPlan, visible_gpus
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.settings import live_config, record_change
 

@@ -14,7 +14,7 @@ from orchestrator.fleet.fleet import Fleet
 from paceline.config.schema import Config
 from paceline.models.checksums import checksum, weights_digest
 from paceline.models.loading import load_model, weight_tensors
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import MANIFEST, Manifest, Probe, StepResult
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model

@@ -4,9 +4,9 @@ import pytest
 from orchestrator.runner.advantages import conclude
 from paceline.arrays import pack_ints
 from paceline.config.schema import Config
+from paceline.process.role import Fatal
 from paceline.records import EpisodeRecord, GroupRecord, Turn
 from paceline.reply import Reply
-from paceline.role import Fatal
 
 
 def advantages(rewards, lengths=None, stops=None, loss="cispo", **settings):

@@ -4,7 +4,7 @@ import torch
 
 from paceline.config.losses import PRESETS
 from paceline.config.schema import LossConfig, TrainerConfig
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from tests.support.formulas import sample_logprobs, sequence_losses, step_loss
 from tests.support.learners import gradients_of, learner_of
 from tests.support.models import plain_model

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from inference.engine.weights import LiveWeights
-from orchestrator.cli.export import export_weights
+from orchestrator.cli.reading.export import export_weights
 from paceline.models.files import mapped_tensors
 from paceline.models.loading import load_model
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import StepResult, newest_version
 from tests.support.formulas import sample_logprobs, step_loss

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.wire import GroupSamples, Position
 from tests.support.samples import random_samples, sample
 from trainer.packing import pack, packed_size, split

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from paceline.config.schema import LoraConfig
 from paceline.models.loading import has_experts
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.seeds import derive_seed
 
 _WRAPPED = ".base_layer."

@@ -5,16 +5,16 @@ import math
 
 import msgspec
 
-from orchestrator.cli.control import require_running, wait_for
 from orchestrator.cli.machine import machine_problems
+from orchestrator.cli.steering.control import require_running, wait_for
 from orchestrator.status import Status
 from paceline.config import rules
 from paceline.config.resolved import from_toml
 from paceline.config.schema import Config
 from paceline.config.sources import parse_key, read_assignment
 from paceline.config.tree import ConfigError, Key, dotted, suggestion
-from paceline.gpus import GpuPlan, visible_gpus
-from paceline.role import Fatal
+from paceline.process.gpus import GpuPlan, visible_gpus
+from paceline.process.role import Fatal
 from paceline.runfolder.files import is_locked
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.registry import registered

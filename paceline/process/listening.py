@@ -5,7 +5,7 @@ import socket
 
 from aiohttp import web
 
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 
 _BACKLOG = 4096  # a step's episodes all connect at once
 

@@ -10,8 +10,8 @@ from orchestrator.ledger.group import Group
 from orchestrator.ledger.payloads import read_record
 from orchestrator.ledger.reading import all_groups
 from paceline.arrays import floats, ints
+from paceline.process.role import Fatal
 from paceline.records import EpisodeRecord, GroupRecord, Turn, prompt_ids
-from paceline.role import Fatal
 from paceline.runfolder.layout import RunFolder
 
 

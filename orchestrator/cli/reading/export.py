@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from paceline.config.tree import ConfigError
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder.layout import RunFolder
 from paceline.runfolder.versions import ADAPTER_FILES, MANIFEST, newest_version
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from orchestrator.status import ENDED, Status, current_status
 from paceline.config.resolved import from_toml
-from paceline.role import Fatal
+from paceline.process.role import Fatal
 from paceline.runfolder import requests
 from paceline.runfolder.files import is_locked
 from paceline.runfolder.layout import RunFolder

@@ -1,0 +1,1 @@
+"""What any role needs as a process on a machine: its start and end, ports, GPUs and users' files."""
