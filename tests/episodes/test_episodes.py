@@ -294,3 +294,14 @@ async def test_tokens_of_new_weights_wait_until_the_worker_has_passed_its_checks
         on.router.update({on.url: 1 if passes else 2})
         (turn,) = (await playing).episodes[0].turns
     assert set(ints(turn.versions)) == {1 if passes else 2}
+
+
+async def test_a_pause_holds_the_next_turn_and_stops_the_clock():
+    async with stage(in_turn("hi")) as on:
+        on.router.update({on.url: 0}, is_paused=True)
+        playing = asyncio.create_task(on.play(env_with(), timeout_s=1))
+        await asyncio.sleep(1.2)
+        assert not on.worker.requests
+        on.router.update({on.url: 0})
+        (episode,) = (await playing).episodes
+    assert (episode.stop, episode.turns[0].reply.content) == ("done", "hi")

@@ -8,6 +8,7 @@ import urllib.request
 import pytest
 
 from inference.vllm.__main__ import reserved_port
+from paceline.runfolder.requests import set_paused
 from paceline.runfolder.versions import newest_checkpoint
 from tests.support.runs import Run, assert_accounted_for, paceline, wait_until
 
@@ -15,7 +16,7 @@ TWO_ENVS = ["train.envs.low.args.think_s=0.2", 'train.envs.other={copy="train.en
 
 
 def test_pause_checkpoint_set_and_stop_take_effect_and_outlast_a_restart(tmp_path, tiny_model):
-    settings = ["run.steps=999", "trainer.checkpoint_every=999", "eval.every=0", "train.envs.low.timeout_s=3"]
+    settings = ["run.steps=999", "trainer.checkpoint_every=999", "eval.every=0"]
     with Run(tmp_path, tiny_model, *TWO_ENVS, *settings) as run:
         process, folder = run.start(), run.folder.path
         run.reach_step(2)
@@ -41,8 +42,7 @@ def test_pause_checkpoint_set_and_stop_take_effect_and_outlast_a_restart(tmp_pat
         assert len(run.steps()) == step
         paceline("resume", folder)
         assert process.wait() == 0
-        groups = assert_accounted_for(run, step + 6)
-        assert not any(episode["stop"] == "timeout" for group in groups for episode in group["episodes"])
+        assert_accounted_for(run, step + 6)
         assert [line["lr"] for line in run.steps()] == [1e-2] * step + [0.5e-3] * 6
         assert list(run.steps()[-1]["reward_by_env"]) == ["other"] and len(run.evals()) >= 4
         assert "is not running" in paceline("pause", folder, code=1).stderr
@@ -50,21 +50,23 @@ def test_pause_checkpoint_set_and_stop_take_effect_and_outlast_a_restart(tmp_pat
 
 @pytest.mark.slow
 def test_each_frozen_role_is_named_and_replaced(tmp_path, tiny_model):
-    settings = ["run.steps=45", "orchestrator.silence_s=6", "trainer.checkpoint_every=7", "eval.every=0"]
+    settings = ["run.steps=60", "orchestrator.silence_s=6", "trainer.checkpoint_every=7", "eval.every=0"]
     with Run(tmp_path, tiny_model, *TWO_ENVS, *settings) as run:
         process, roles = run.start(), ["runner", "orchestrator", "worker", "trainer"]
         for step, role in enumerate(roles):
             run.reach_step(1 + step * 9)
             os.kill(run.pids(role)[0], signal.SIGSTOP)
         run.reach_step(36)
+        set_paused(run.folder, True)  # or it might end while we look
         status = run.status()
         assert [fault["role"] for fault in status["faults"]] == roles
         assert all("for 6 s" in fault["cause"] for fault in status["faults"])
         with urllib.request.urlopen(status["url"] + "/metrics") as reply:
             assert 'paceline_restarts_total{role="trainer"} 1.0' in reply.read().decode()
+        set_paused(run.folder, False)
         assert process.wait() == 0
         assert not any(
-            episode["error"] for group in assert_accounted_for(run, 45) for episode in group["episodes"]
+            episode["error"] for group in assert_accounted_for(run, 60) for episode in group["episodes"]
         )
 
 

@@ -125,8 +125,8 @@ def test_a_worker_joins_and_leaves_by_its_url(tmp_path, tiny_model):
 def test_with_two_workers_steps_go_on_during_a_long_eval(tmp_path, tiny_model):
     settings = [
         "run.steps=30",
-        "eval.every=15",
-        "eval.envs.held_out.args={turns=12, think_s=1}",
+        "eval.every=0",
+        "eval.envs.held_out.args={turns=20, think_s=1}",
         "inference.workers=2",
     ]
     with Run(tmp_path, tiny_model, *settings, "eval.envs.held_out.sampling.max_tokens=2") as run:

@@ -126,7 +126,7 @@ def test_short_runs_exit_0(tmp_path, tiny_model, steps, staleness, ranks):
 
 
 def test_roles_started_apart_find_each_other_and_answer_while_live(tmp_path, tiny_model):
-    with Run(tmp_path, tiny_model, "run.steps=12", "train.envs.low.args.think_s=1", "eval.every=0") as run:
+    with Run(tmp_path, tiny_model, "run.steps=24", "train.envs.low.args.think_s=1", "eval.every=0") as run:
         roles = [run.start(command=role) for role in ("trainer", "worker", "orchestrator")]
         run.reach_step(1)
         status = run.status()
@@ -144,7 +144,7 @@ def test_roles_started_apart_find_each_other_and_answer_while_live(tmp_path, tin
         assert families["paceline_step"].samples[0].value >= 1
         assert {"trained", "admitted"} <= {group["status"] for group in run.groups()}
         assert [process.wait() for process in roles] == [0, 0, 0]
-        assert_accounted_for(run, 12)
+        assert_accounted_for(run, 24)
 
 
 def test_eval_alone_counts_failures_as_0_and_is_not_repeated(tmp_path, tiny_model):
