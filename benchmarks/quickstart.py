@@ -23,6 +23,7 @@ from paceline._core.hub import model_folder
 from paceline.envs.lookup import Lookup
 
 PACELINE = [sys.executable, "-m", "orchestrator.cli"]
+SAMPLE_EVERY_S = 3  # reading PSS walks every page, which slows the process that is being timed
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
@@ -44,7 +45,7 @@ def timed(command, log):
                 # Forked roles share pages, which PSS counts once.
                 peak = max(peak, sum(member.memory_full_info().pss for member in family))
             with contextlib.suppress(psutil.TimeoutExpired):
-                code = process.wait(0.25)
+                code = process.wait(SAMPLE_EVERY_S)
                 break
     if code:
         raise SystemExit(f"{command[0]} failed:\n{log.read_text()[-3000:]}")

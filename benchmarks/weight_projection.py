@@ -1,7 +1,8 @@
 """Measures the size of patches and the rates of each stage on one core, and projects them to large models.
 
 The model has random weights of a large model's deviation, and tensors of an expert's size. The worker is one
-rank of eight, with an eighth of each tensor. docs/benchmarks.md has the assumptions.
+rank of eight, with an eighth of each tensor, or with whole tensors as under expert parallelism.
+docs/benchmarks.md has the assumptions.
 """
 
 import os
@@ -28,17 +29,22 @@ from tests.support.samples import sample
 from tests.support.updates import Versions
 
 STEPS, TIMED_STEPS, PARTS = 16, 5, 8
-# Values in billions, trainer ranks, and a worker's ranks.
-MODELS = {"8B": (8, 4, 1), "30B-A3B": (30.5, 16, 2), "GLM-4.5-Air": (107, 64, 8), "235B": (235, 128, 8)}
+# Values in billions, those in tensors that one rank of a worker has whole, trainer ranks, a worker's ranks.
+MODELS = {
+    "8B": (8, 8, 4, 1),
+    "30B-A3B": (30.5, 29, 16, 2),
+    "GLM-4.5-Air": (107, 99.7, 64, 8),
+    "235B": (235, 227, 128, 8),
+}
 WORKERS, CORES_PER_RANK = 8, 6
 DISK_BYTES_PER_S, LINK_BYTES_PER_S = 2e9, 12.5e9
 
 
-def one_ranks_version(folder):
+def one_ranks_version(folder, parts):
     tensors, destinations = mapped_tensors(folder), {}
     for name, tensor in tensors.items():
         axis = int("down_proj" in name or "o_proj" in name)
-        part = (*[slice(None)] * axis, slice(0, tensor.shape[axis] // PARTS)) if tensor.ndim == 2 else ()
+        part = (*[slice(None)] * axis, slice(0, tensor.shape[axis] // parts)) if tensor.ndim == 2 else ()
         destinations[name] = [Destination(part, tensor[part].clone())]
     check = LoadCheck(destinations, to_copy=set())
     for name, tensor in tensors.items():
@@ -69,13 +75,17 @@ def measure(scratch):
             publisher.publish(version, result)
             publisher.wait()
         if version == 1:
-            held = one_ranks_version(versions.folder.version(1))
+            held, whole = (one_ranks_version(versions.folder.version(1), each) for each in (PARTS, 1))
             continue
         folder, patches = versions.folder.patch(version), Patches()
-        with timed("unpack"):
+        with timed("CRC"):
             patches.read(version, folder, manifest_in(folder).patch.files)
+        with timed("unpack whole"):
+            staged = whole.stage(patches)
+        whole.apply(staged, list)
+        with timed("unpack a part"):
             staged = held.stage(patches)
-            assert staged.digest == manifest_in(folder).digest
+        assert staged.digest == manifest_in(folder).digest
         with timed("apply"):
             held.apply(staged, list)
         with timed("verify"):
@@ -88,14 +98,16 @@ def measure(scratch):
     return {stage: statistics.median(each[-TIMED_STEPS:]) for stage, each in found.items()}
 
 
-def project(rates, values, trainer_ranks, worker_ranks):
+def project(rates, values, in_whole, trainer_ranks, worker_ranks):
     """The seconds of each stage, with patches read from the shared disk."""
     nbytes, own = rates["bytes"] * values, values * PARTS / worker_ranks
     return {
         "compare": rates["compare"] * values / trainer_ranks / CORES_PER_RANK,
         "write": nbytes / DISK_BYTES_PER_S / max(1, trainer_ranks // 8),
         "read": nbytes / DISK_BYTES_PER_S,
-        "unpack": rates["unpack"] * values / CORES_PER_RANK,
+        "CRC": rates["CRC"] * values / CORES_PER_RANK,
+        "unpack": rates["unpack whole"] * in_whole / worker_ranks
+        + rates["unpack a part"] * (values - in_whole),
         "apply": rates["apply"] * own / CORES_PER_RANK,
         "verify": rates["verify"] * own / CORES_PER_RANK,
     }
@@ -108,13 +120,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         rates = measure(Path(scratch))
     print(f"{rates['share']:.2%} of values change, in {rates['bytes'] / rates['share']:.2f} bytes each")
-    print(
-        ", ".join(
-            f"{stage} {rates[stage] * 1e9:.3f} ns" for stage in ("compare", "unpack", "apply", "verify")
-        )
-    )
-    for name, (billions, *ranks) in MODELS.items():
-        seconds = project(rates, billions * 1e9, *ranks)
+    stages = [stage for stage in rates if stage not in ("bytes", "share")]
+    print(", ".join(f"{stage} {rates[stage] * 1e9:.3f} ns" for stage in stages))
+    for name, (billions, in_whole, *ranks) in MODELS.items():
+        seconds = project(rates, billions * 1e9, in_whole * 1e9, *ranks)
         stages = ", ".join(f"{stage} {each:.1f}" for stage, each in seconds.items())
         total, sending = sum(seconds.values()), rates["bytes"] * billions * 1e9 * WORKERS / LINK_BYTES_PER_S
         print(f"{name}: {rates['bytes'] * billions:.2f} GB; {stages}")

@@ -189,3 +189,5 @@ class PatchOrder(msgspec.Struct, kw_only=True):
     base_model: str | None = None
     base_dtype: str | None = None
     """With LoRA: the folder of the model that the adapter is added to, and the type to read it in."""
+    checksums: str = ""
+    """Of the resulting tensors, as in the manifest."""

@@ -1,8 +1,9 @@
 """The steps of an update by patches on one rank: stage before the pause, apply in it, verify after it."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -12,6 +13,10 @@ from inference.transfer.fetching import SenderFailed, read_patches, remove_downl
 from inference.transfer.load_check import Destinations, LoadCheck, TensorSpec, not_held
 from inference.transfer.patching import HeldVersion, Load, StagedPatches, moved_since_load, names_to_copy
 from paceline._core.models.patches.files import DamagedPatch
+
+T = TypeVar("T")
+
+_FIRST_WAIT_S = 0.1
 
 
 class NeedsWholeVersion(Exception):
@@ -62,10 +67,8 @@ class PatchReceiver:
         order = msgspec.json.decode(encoded_order, type=PatchOrder)
         if not self._staging or order != self._order:
             self._drop_order()
-            self._order, self._staging = (
-                order,
-                self._reader.submit(self._stage, order, held_digest, own_model),
-            )
+            self._order = order
+            self._staging = self._start(lambda: self._stage(order, held_digest, own_model))
         if not self._staging.done():
             return Outcome(error=None, is_done=False)
         if (error := self._staging.exception()) and type(error) in _FAULTS:
@@ -87,11 +90,18 @@ class PatchReceiver:
         if not self._held:
             raise RuntimeError("no patch has been applied")
         if not self._verifying:
-            self._verifying = self._reader.submit(self._held.mismatches)
+            self._verifying = self._start(self._held.mismatches)
             self._drop_order()
         if self._verifying.done() and (wrong := self._verifying.result()):
             raise ValueError(f"after the patch, {not_held(wrong)}")
         return self._verifying.done()
+
+    def _start(self, job: Callable[[], T]) -> Future[T]:
+        """On a CPU a job takes the cores from generation anyway, so a short one is waited for."""
+        started = self._reader.submit(job)
+        if not torch.cuda.is_available():
+            wait([started], _FIRST_WAIT_S)
+        return started
 
     def _drop_order(self) -> None:
         if self._order:
@@ -115,7 +125,7 @@ class PatchReceiver:
             assert order.base_model and order.base_dtype
             base = Path(order.base_model)
             patches.use_base(base if base.is_dir() else own_model(), getattr(torch, order.base_dtype))
-        staged = self._held.stage(patches)
+        staged = self._held.stage(patches, order.checksums)
         if staged.digest != order.digest:
             version = order.patches[-1].version
             hint = "; has it another base model than the trainer?" if patches.adapted else ""

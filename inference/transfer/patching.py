@@ -35,7 +35,6 @@ from paceline._core.models.patches.files import Patches
 
 Load = Callable[[NamedTensors], object]
 
-_CHANGES_FOR_A_THREAD = 1 << 14  # with fewer, threads would mostly wait for the GIL
 _THREADS = min(16, os.cpu_count() or 1)
 _threads = ThreadPoolExecutor(_THREADS)
 
@@ -50,7 +49,7 @@ class _Write(NamedTuple):
 class _HeldTensor(NamedTuple):
     """The summary of a whole tensor, and of each part of it that this rank has."""
 
-    whole: Summary
+    whole: Summary | None
     parts: list[Summary]
     checksum: str
 
@@ -108,13 +107,20 @@ class HeldVersion:
             whole = Summary.of(math.prod(shape) * dtype.itemsize, summary)
             self._tensors[name] = _HeldTensor(whole, parts[name], whole.checksum())
 
-    def stage(self, patches: Patches) -> StagedPatches:
-        """Works out the writes and the resulting checksums. It leaves the model alone."""
-        counts = {name: sum(each.count for each in own) for name, own in patches.changes.items()}
-        large = [*patches.adapted, *(name for name in counts if counts[name] >= _CHANGES_FOR_A_THREAD)]
-        jobs = {name: _threads.submit(self._stage_tensor, name, patches) for name in large}
+    def stage(self, patches: Patches, checksums: str = "") -> StagedPatches:
+        """Works out the writes and the resulting checksums. It leaves the model alone.
+
+        Given the trainer's `checksums`, it leaves a tensor that it has no part of to the ranks that do.
+        """
         staged = StagedPatches(dict(self._tensors), [])
-        for name in counts.keys() | jobs.keys():
+        given = dict(zip(sorted(self._specs), checksums.split(), strict=False))
+        others = {name for name in given if not self._targets[name]}
+        for name in others:
+            staged.tensors[name] = _HeldTensor(None, [], given[name])
+        # Threads gain nothing on sparse changes, whose many small steps each wait for the GIL.
+        merges = [name for name in patches.adapted if name not in others]
+        jobs = {name: _threads.submit(self._stage_tensor, name, patches) for name in merges}
+        for name in (patches.changes.keys() | jobs.keys()) - others:
             tensor, writes = jobs[name].result() if name in jobs else self._stage_tensor(name, patches)
             staged.tensors[name] = tensor
             staged.writes.extend(writes)
@@ -159,6 +165,7 @@ class HeldVersion:
             parts = [whole if each.values is merged else _summary_of(each.values) for each in writes]
             return _HeldTensor(whole, parts, whole.checksum()), writes
         before = self._tensors[name]
+        assert before.whole, "a patch without checksums follows one with them"
         whole = before.whole.copy()
         pairs = zip(targets, before.parts, strict=True)
         parts = [whole if each.live.numel() == math.prod(shape) else part.copy() for each, part in pairs]

@@ -19,6 +19,7 @@ from paceline._core.config.schema import Config
 from paceline._core.hub import model_folder
 from paceline._core.model_description import copy_description
 from paceline._core.models.checkpoint.files import write_index
+from paceline._core.models.checksums import weights_digest
 from paceline._core.models.loading import weight_tensors
 from paceline._core.models.patches.files import Record, crc_of, rank_file
 from paceline._core.models.patches.low_rank import AdaptedWeight
@@ -103,7 +104,10 @@ class Publisher(BackgroundJob):
         patch = self._write_patch(version, base_digest) if base_digest else None
         if not patch:
             self._write_whole(version)
-        manifest.digest, manifest.probe = self._shard.digest(), probe.result()
+        checksums = self._shard.checksums()
+        manifest.digest, manifest.probe = weights_digest(checksums), probe.result()
+        if patch:
+            patch = replace(patch, checksums=" ".join(checksums.values()))
         self._announce(manifest, patch)
         chain_is_long = version - self._last_whole >= _LONGEST_CHAIN
         if patch and (chain_is_long or self._bytes_since_whole >= self._shard.placement.nbytes):
@@ -168,7 +172,7 @@ class Publisher(BackgroundJob):
         """Adds a whole copy of a version, unless a replay has given other bits than were published."""
         final = self._folder.version(manifest.version)
         self._write_whole(manifest.version)
-        if self._shard.digest() == manifest.digest:
+        if weights_digest(self._shard.checksums()) == manifest.digest:
             self._commit(final, replace(manifest, patch=None))
             return
         self._last = None

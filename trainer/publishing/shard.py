@@ -14,7 +14,7 @@ from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
 from paceline._core.hub import model_folder
 from paceline._core.models.checkpoint.quantization import PlainTensors
-from paceline._core.models.checksums import Summary, weights_digest
+from paceline._core.models.checksums import Summary
 from paceline._core.models.patches.low_rank import LowRank
 from paceline._core.process.heartbeat import note_progress
 from trainer.model.lora import base_name
@@ -31,7 +31,7 @@ _CHUNK_VALUES = {"cpu": 1 << 20, "cuda": 1 << 23}
 
 
 class Shard:
-    """Every rank must call `point_at` and `digest` alike."""
+    """Every rank must call `point_at` and `checksums` alike."""
 
     def __init__(self, policy: Policy, config: Config, ranks: Ranks) -> None:
         self._policy, self._rank = policy, ranks.rank
@@ -112,11 +112,11 @@ class Shard:
         if name not in self.carried and not math.isfinite(values.sum().item()):
             raise FatalError(f"step {self._version} made {name} non-finite, so it is not published")
 
-    def digest(self) -> str:
-        """The digest of all ranks' pieces, each as it was last read."""
+    def checksums(self) -> dict[str, str]:
+        """The checksums of all ranks' pieces, each as it was last read."""
         words = self._words.copy()
         dist.all_reduce(torch.from_numpy(words.view(np.int64)), group=self.group)
-        return weights_digest({name: each.checksum() for name, each in self._summaries_in(words).items()})
+        return {name: each.checksum() for name, each in sorted(self._summaries_in(words).items())}
 
     def _split(self, values: Tensor) -> Sequence[Tensor]:
         return values.reshape(-1).split(self.chunk_values) if values.numel() else ()

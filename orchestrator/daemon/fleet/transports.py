@@ -119,6 +119,8 @@ async def _stage_patches(
         patches=[PatchSource(at, str(folder.patch(at)), patch.files) for at, patch in patches.items()],
         sender=sender,
         base_model=first.base_model.folder if first.base_model else None,
+        # The patch of a step that changed nothing has none.
+        checksums=next((each.checksums for each in reversed(patches.values()) if each.checksums), ""),
         base_dtype=first.base_model.dtype if first.base_model else None,
     )
     await client.stage_patches(order)

@@ -92,10 +92,20 @@ class Summary:
 
     def add_changes(self, positions: NDArray[np.int64], differences: NDArray[np.int64], size: int) -> None:
         """Follows a change of values of `size` bytes. The positions ascend."""
-        offsets, rows_end = positions * size, self._rows * _ROW_BYTES
-        words, first_in_tail = offsets // _ROW_BYTES, offsets.searchsorted(rows_end)
-        words[first_in_tail:] += (offsets[first_in_tail:] - rows_end) // _WORD_BYTES
-        np.add.at(self.words.view(np.int64), words, differences << ((offsets & (_WORD_BYTES - 1)) << 3))
+        per_word, per_row = _WORD_BYTES // size, _ROW_BYTES // size
+        words = self.words.view(np.int64)
+        added = positions & (per_word - 1)
+        added *= 8 * size
+        np.left_shift(differences, added, out=added)
+        in_rows = positions.searchsorted(self._rows * per_row)
+        if in_rows:
+            rows = np.arange(positions[0] // per_row, positions[in_rows - 1] // per_row + 1)
+            firsts = positions.searchsorted(rows * per_row)
+            has_changes = positions[firsts] < (rows + 1) * per_row
+            words[rows[has_changes]] += np.add.reduceat(added[:in_rows], firsts[has_changes])
+        if in_rows < len(positions):
+            in_tail = positions[in_rows:] - self._rows * per_row
+            np.add.at(words, self._rows + in_tail // per_word, added[in_rows:])
 
     @property
     def _sums(self) -> NDArray[np.uint64]:

@@ -70,6 +70,8 @@ class Patch(msgspec.Struct, frozen=True):
     files: dict[str, int]
     """The CRC-32 of each."""
     base_model: BaseModel | None = None
+    checksums: str = ""
+    """Of the resulting tensors, in the order of their names, with a space between."""
 
 
 class Manifest(msgspec.Struct, kw_only=True):

@@ -4,6 +4,9 @@ A change is a value's position and the difference of its bits, read as an unsign
 are 1 or -1, and with them a worker can work out the checksum of a tensor that it holds only a part of.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import msgspec
 import numpy as np
 import torch
@@ -44,9 +47,7 @@ class Changes(msgspec.Struct, array_like=True, tag=0):
 
     def unpack(self) -> tuple[Integers, Integers]:
         """The positions and the differences."""
-        folded = _unpack(self.differences)
-        halved = (folded.view(np.uint64) >> 1).view(np.int64)
-        return _unpack(self.gaps).cumsum(), halved ^ -(folded & 1)
+        return _unpack(self.gaps).cumsum(), _unpack(self.differences, _unfolded)
 
 
 def bits_of(tensor: Tensor) -> Tensor:
@@ -68,11 +69,17 @@ def _pack(values: Integers) -> _Packed:
     return _Packed(width, narrow.data, unsigned[too_large[width]].data)
 
 
-def _unpack(packed: _Packed) -> Integers:
+def _unpack(packed: _Packed, decode: Callable[[NDArray[Any]], NDArray[Any]] = lambda each: each) -> Integers:
+    """`decode` runs before the values are widened, when there are fewer bytes to go through."""
     narrow = np.frombuffer(packed.narrow, f"u{packed.width}")
-    values = narrow.astype(np.int64)
-    values[narrow == _largest(packed.width)] = np.frombuffer(packed.wide, np.int64)
+    values = decode(narrow).astype(np.int64)
+    if packed.wide.nbytes:
+        values[narrow == _largest(packed.width)] = decode(np.frombuffer(packed.wide, np.uint64))
     return values
+
+
+def _unfolded(folded: NDArray[Any]) -> NDArray[Any]:
+    return ((folded >> 1) ^ -(folded & 1)).view(f"i{folded.itemsize}")
 
 
 def _largest(width: int) -> int:

@@ -8,6 +8,7 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,7 @@ Record = Changes | AdaptedWeight
 
 _RECORDS = ".changes"
 _LENGTH_BYTES = 8
+_READERS = 8
 
 
 class DamagedPatch(Exception):
@@ -56,19 +58,16 @@ class Patches:
 
     def read(self, version: int, folder: Path, crcs: Mapping[str, int]) -> None:
         """Adds the next patch."""
-        for name, crc in crcs.items():
-            try:
-                self._read_file(folder / name, crc)
-            except DamagedPatch as error:
-                raise DamagedPatch(f"in the patch of version {version}, {error}") from None
-
-    def _read_file(self, path: Path, crc: int) -> None:
+        paths = [folder / name for name in crcs]
         try:
-            data = _mapped(path)
-        except FileNotFoundError:
-            raise DamagedPatch(f"{path.name} is missing") from None
-        if zlib.crc32(data) != crc:
-            raise DamagedPatch(f"{path.name} is damaged or cut short")
+            with ThreadPoolExecutor(_READERS) as threads:
+                contents = list(threads.map(_checked, paths, crcs.values()))
+        except DamagedPatch as error:
+            raise DamagedPatch(f"in the patch of version {version}, {error}") from None
+        for path, data in zip(paths, contents, strict=True):
+            self._add_file(path, data)
+
+    def _add_file(self, path: Path, data: memoryview) -> None:
         if path.suffix != _RECORDS:
             with safe_open(path, "pt") as file:
                 self._adapter = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -95,6 +94,16 @@ class Patches:
             down, up = (self._adapter[each] for each in update.names)
             self._low_ranks[update] = LowRank.of(update, down, up, is_stack)
         return self._low_ranks[update]
+
+
+def _checked(path: Path, crc: int) -> memoryview:
+    try:
+        data = _mapped(path)
+    except FileNotFoundError:
+        raise DamagedPatch(f"{path.name} is missing") from None
+    if zlib.crc32(data) != crc:
+        raise DamagedPatch(f"{path.name} is damaged or cut short")
+    return data
 
 
 def _records(data: memoryview) -> Iterator[Record]:
