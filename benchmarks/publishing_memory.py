@@ -18,7 +18,7 @@ from paceline._core.runfolder.versions import Probe
 from tests.support.learners import config_of
 from tests.support.samples import sample
 from trainer.learner import Learner
-from trainer.model.sharding import local
+from trainer.parallel.layout import local
 from trainer.publishing import Publisher
 from trainer.ranks import Ranks
 

@@ -26,7 +26,6 @@ from paceline._core.wire import Sample
 from tests.gpu import small_model
 from trainer.learner import Learner
 from trainer.ranks import Ranks
-from trainer.rounds import last_rounds, token_budget
 from trainer.throughput import memory_gib
 
 ON_GPU = torch.cuda.is_available()
@@ -105,7 +104,7 @@ def paceline_step(folder, ranks, dtype, compiles):
     learner = Learner(config, ranks)
 
     def step(samples):
-        for (batch,) in last_rounds(samples, 1, token_budget(config.trainer, learner.policy)):
+        for (batch,) in learner.balancer.last_rounds(samples):
             learner.accumulate(batch)
         return learner.step(1e-6).memory_gib
 

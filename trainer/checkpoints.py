@@ -1,5 +1,6 @@
-"""Distributed checkpoints of weights and optimizer. They load under any count of ranks."""
+"""Distributed checkpoints of weights and optimizer. They load under any parallel layout."""
 
+import contextlib
 import io
 import logging
 import pickle
@@ -39,6 +40,22 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         super().commit_tensor(read_item, tensor)
 
 
+class TornCheckpoint(Exception):
+    """A checkpoint's bytes are not those that were written."""
+
+
+class _CheckingReader(dcp.FileSystemReader):
+    """Checks each piece as it is read. A piece is a zip archive, whose checksums torch ignores."""
+
+    def _slice_file(self, file: Any, sinfo: Any) -> io.BytesIO:
+        file.seek(sinfo.offset)
+        data = file.read(sinfo.length)
+        with contextlib.suppress(EOFError, ValueError, NotImplementedError, zipfile.BadZipFile):
+            if not zipfile.ZipFile(io.BytesIO(data)).testzip():
+                return io.BytesIO(data)
+        raise TornCheckpoint(sinfo.relative_path)
+
+
 class Checkpoints(BackgroundJob):
     """A run's checkpoints. Every rank must make the same calls. Old ones go once a newer one is whole."""
 
@@ -52,24 +69,28 @@ class Checkpoints(BackgroundJob):
         self._group = ranks.new_waiting_group()  # its collectives run beside the step's
 
     def newest_intact(self) -> int:
-        """Returns the step of the newest intact checkpoint, or 0. Damaged ones are renamed to `torn-*`."""
-        ranks = self._ranks
-        while step := int(ranks.broadcast(b"%d" % newest_checkpoint(self._folder))):
-            path = self._folder.checkpoint(step)
-            if not ranks.all_reduce(torch.tensor([float(_is_torn(path, ranks))]))[0]:
-                break
-            if ranks.is_first:
-                aside = path.with_name(f"torn-{path.name}")
-                log.warning(f"the checkpoint of step {step} is torn; it is now {aside}, and may be deleted")
-                if aside.exists():
-                    files.remove_folder(aside)
-                path.rename(aside)
-        return step
+        """Returns the step of the newest checkpoint whose files are all there, or 0. `load` checks the bytes."""
+        step = 0
+        if self._ranks.is_first:
+            while (step := newest_checkpoint(self._folder)) and _lacks_data(self._folder.checkpoint(step)):
+                self._set_aside(step)
+        return int(self._ranks.broadcast(b"%d" % step))
 
     def load(self, state: dict[str, Any], step: int) -> None:
-        path = self._folder.checkpoint(step)
-        state = under_stored_names(state, dcp.FileSystemReader(path).read_metadata().state_dict_metadata)
-        dcp.load(state, checkpoint_id=path, planner=_LoadPlanner(), process_group=self._group)
+        """Each rank reads only the pieces that hold its shards."""
+        reader = _CheckingReader(self._folder.checkpoint(step))
+        state = under_stored_names(state, reader.read_metadata().state_dict_metadata)
+        try:
+            dcp.load(state, storage_reader=reader, planner=_LoadPlanner(), process_group=self._group)
+        except dcp.CheckpointException as error:
+            if not any(isinstance(failure, TornCheckpoint) for failure, _ in error.failures.values()):
+                raise
+            if self._ranks.is_first:
+                self._set_aside(step)
+            self._ranks.barrier()
+            raise TornCheckpoint(
+                f"the checkpoint of step {step} is torn; the next start goes without it"
+            ) from None
 
     def save(self, state: dict[str, Any], step: int) -> None:
         self.wait()
@@ -101,18 +122,20 @@ class Checkpoints(BackgroundJob):
             for older in files.numbered_folders(self._folder.checkpoints)[:-keep]:
                 files.remove_folder(self._folder.checkpoint(older))
 
+    def _set_aside(self, step: int) -> None:
+        path = self._folder.checkpoint(step)
+        aside = path.with_name(f"torn-{path.name}")
+        log.warning(f"the checkpoint of step {step} is torn; it is now {aside}, and may be deleted")
+        if aside.exists():
+            files.remove_folder(aside)
+        path.rename(aside)
 
-def _is_torn(path: Path, ranks: Ranks) -> bool:
-    """Checks this rank's share of the files. Each piece is a zip archive, whose checksums torch ignores."""
+
+def _lacks_data(path: Path) -> bool:
     try:
-        pieces = dcp.FileSystemReader(path).read_metadata().storage_data.values()
-        share = set(sorted({piece.relative_path for piece in pieces})[ranks.rank :: ranks.count])
-        for piece in (piece for piece in pieces if piece.relative_path in share):
-            with (path / piece.relative_path).open("rb") as file:
-                file.seek(piece.offset)
-                if zipfile.ZipFile(io.BytesIO(file.read(piece.length))).testzip():
-                    return True
-            note_progress()
-    except (FileNotFoundError, EOFError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+        ends: dict[str, int] = {}
+        for piece in dcp.FileSystemReader(path).read_metadata().storage_data.values():
+            ends[piece.relative_path] = max(ends.get(piece.relative_path, 0), piece.offset + piece.length)
+        return any((path / name).stat().st_size < end for name, end in ends.items())
+    except (FileNotFoundError, EOFError, ValueError, pickle.UnpicklingError):
         return True
-    return False

@@ -3,9 +3,10 @@
 import functools
 import logging
 import math
-import time
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from paceline._core.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -16,46 +17,48 @@ from paceline._core.hub import adapter_and_base, model_folder
 from paceline._core.models.idle_cores import IdleCores
 from paceline._core.models.loading import weight_tensors
 from paceline._core.models.precision import compute_dtype
+from paceline._core.models.trees.attention import to_device
 from paceline._core.models.trees.structure import decoder_layers
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import ADAPTER_FILES, StepResult, newest_version, version_folder
 from paceline._core.wire import Sample
+from trainer.balancing import Balancer
 from trainer.loss import Tokens, divergence, token_loss
 from trainer.model.lora import EarlierAdapter
 from trainer.model.policy import Policy
-from trainer.model.sharding import local
 from trainer.packing import pack, whole_sequence
+from trainer.parallel.layout import by_mesh, local
 from trainer.ranks import Ranks
-from trainer.throughput import FlopCounter, memory_gib, peak_flops
+from trainer.throughput import FlopCounter, PassTimer, memory_gib, peak_flops
 
 log = logging.getLogger(__name__)
 
+Restore = Callable[[dict[str, Any]], None]
+"""Loads a checkpoint into any part of `Learner.state`."""
+
 _SUMS = (
     *("loss", "mismatch", "clipped", "entropy", "reference_kl", "episodes"),
-    *("loss_tokens", "sample_tokens", "computed_tokens", "flops"),
+    *("loss_tokens", "sample_tokens", "computed_tokens", "flops", "replayed_tokens", "rerouted_tokens"),
 )
 
 
 class Learner:
     """The model and its optimizer. Every rank must make the same calls in the same order."""
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
+    def __init__(self, config: Config, ranks: Ranks, restore: Restore | None = None) -> None:
         self._config, self._ranks, trainer = config, ranks, config.trainer
         self._token_loss, self._normalize = token_loss(trainer.loss), resolved_loss(trainer.loss).normalize
-        folder, dtype = model_folder(config.model.name), compute_dtype(config.model, ranks.device)
-        log.info("training on %s in %s", ranks.device, dtype)
-        load = functools.partial(Policy, folder, trainer, ranks, dtype, max_length=config.model.max_length)
-        self.policy = load(config.run.seed, earlier=_earlier_adapter(config, ranks) if trainer.lora else None)
-        self._reference = load(frozen=True) if trainer.loss.kl else None
+        self.policy, self._reference = self._load_models(restore)
         # Compiled code would be compiled anew for each count of threads.
         borrows_cores = ranks.device.type == "cpu" and not trainer.compile
         self._idle_cores = IdleCores(decoder_layers(self.policy.model), is_wanted=borrows_cores)
-        self._flop_counter = FlopCounter(self.policy.model)
+        self.flop_counter = FlopCounter(self.policy.model)
+        self.balancer = Balancer(self.policy.parallel.groups, self.policy.budget, self.flop_counter.costs)
         self._parameters = {
             name: each for name, each in self.policy.model.named_parameters() if each.requires_grad
         }
         self._optimizer = torch.optim.AdamW(
-            self._parameters.values(),
+            [{"params": each} for each in by_mesh(self._parameters.values())],
             trainer.lr,
             trainer.betas,
             weight_decay=trainer.weight_decay,
@@ -67,8 +70,22 @@ class Learner:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
+        if restore:
+            restore(self.state() if trainer.lora else {"optimizer": self.state()["optimizer"]})
         self._sums = torch.zeros(len(_SUMS), dtype=torch.float64, device=ranks.device)
-        self._busy_s = 0.0
+        self._timer = PassTimer(ranks.device)
+
+    def _load_models(self, restore: Restore | None) -> tuple[Policy, Policy | None]:
+        """The policy, and the reference model if the loss has one."""
+        config, ranks = self._config, self._ranks
+        folder, dtype = model_folder(config.model.name), compute_dtype(config.model, ranks.device)
+        log.info("training on %s in %s", ranks.device, dtype)
+        load = functools.partial(Policy, folder, config, ranks, dtype)
+        if config.trainer.lora:
+            policy = load(earlier=_earlier_adapter(config, ranks))
+        else:
+            policy = load(restore=(lambda weights: restore({"model": weights})) if restore else None)
+        return policy, load(frozen=True) if config.trainer.loss.kl else None
 
     def state(self) -> dict[str, Any]:
         """The live tensors that a checkpoint holds. Frozen ones come from the base model."""
@@ -78,11 +95,11 @@ class Learner:
 
     def accumulate(self, samples: list[Sample]) -> None:
         """Adds a micro-batch's gradients. An empty one still runs, as other ranks need this one's shards."""
-        with self._idle_cores.borrowed():
+        with self._idle_cores.borrowed(), self._timer.running():
             self._accumulate(samples)
 
     def _accumulate(self, samples: list[Sample]) -> None:
-        started, batch = time.perf_counter(), samples or [whole_sequence([0, 0])]
+        batch = samples or [whole_sequence([0, 0])]
         reference = self._reference.logprobs(batch) if self._reference else None
         packed = pack(batch, self._ranks.device)
         logprobs, entropy = self.policy.score(packed)
@@ -92,22 +109,26 @@ class Learner:
         losses = losses + self._config.trainer.loss.kl * kl
         loss = (losses * packed.episode_shares if self._normalize == "sequences" else losses).sum()
         loss.backward()
-        if samples:
+        if samples and self.policy.parallel.is_first_of_group:  # the others have the same loss
             values = (loss, divergence(tokens.log_ratio), clipped, entropy, kl, packed.episode_shares)
             counts = [len(logprobs), sum(count(each.token_ids) for each in samples), len(packed.token_ids)]
             sums = torch.stack([each.detach().sum(dtype=torch.float64) for each in values])
-            # Copying to the device waits for the pass, so the time below is the pass's own.
-            self._sums += torch.cat(
-                [sums, self._sums.new_tensor([*counts, self._flop_counter.flops(packed)])]
-            )
-        self._busy_s += time.perf_counter() - started
+            known = to_device(np.array([*counts, self.flop_counter.flops(packed), 0, 0]), sums.device)
+            self._sums += torch.cat([sums, known])
+        if self.policy.replay:
+            self._sums[-2:] += self.policy.replay.counts()
 
     def finish_gradients(self) -> tuple[StepResult, float]:
         """Divides the summed gradients by the step's denominator, and clips them. Also gives the FLOPs."""
-        trainer, ranks = self._config.trainer, self._ranks
-        gradients = [local(each.grad) for each in self._parameters.values() if each.grad is not None]
-        own_norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self._sums)
-        *totals, squared_norm = ranks.all_reduce(torch.cat([self._sums, own_norm.square()[None]]))
+        trainer, ranks, parallel = self._config.trainer, self._ranks, self.policy.parallel
+        parts = by_mesh(each.grad for each in self._parameters.values() if each.grad is not None)
+        # FSDP has divided each gradient by the count of ranks that it is sharded over.
+        gradients = [([local(each) for each in part], parallel.reduced_over(part[0])) for part in parts]
+        own_square = self._sums.new_zeros(1)
+        for own, divisor in gradients:
+            parallel.sum_over_replicas(own)
+            own_square += (torch.nn.utils.get_total_norm(own, foreach=True).to(own_square) * divisor).square()
+        *totals, squared_norm = ranks.all_reduce(torch.cat([self._sums, own_square]))
         sums = dict(zip(_SUMS, totals, strict=True))
         self._sums.zero_()
         if not (tokens := sums["loss_tokens"]):
@@ -115,9 +136,11 @@ class Learner:
         denominator = tokens if self._normalize == "tokens" else sums["episodes"]
         if self._normalize == "constant":
             denominator *= self._config.train.sampling.max_tokens or self._config.model.max_length
-        scale = ranks.count / denominator  # FSDP has divided by the count of ranks
-        norm = math.sqrt(squared_norm / trainer.replicas) * scale
-        torch._foreach_mul_(gradients, scale * trainer.max_grad_norm / max(norm, trainer.max_grad_norm))
+        norm = math.sqrt(squared_norm / parallel.replicas) / denominator
+        scale = trainer.max_grad_norm / max(norm, trainer.max_grad_norm) / denominator
+        for own, divisor in gradients:
+            torch._foreach_mul_(own, scale * divisor)
+        replayed = sums["replayed_tokens"]
         result = StepResult(
             loss=_finite(sums["loss"] / denominator),
             grad_norm=_finite(norm),
@@ -125,6 +148,7 @@ class Learner:
             entropy=_finite(sums["entropy"] / tokens),
             reference_kl=_finite(sums["reference_kl"] / tokens) if self._reference else None,
             clipped_share=sums["clipped"] / tokens,
+            rerouted_share=sums["rerouted_tokens"] / replayed if replayed else None,
             loss_tokens=int(tokens),
             sample_tokens=int(sums["sample_tokens"]),
             computed_tokens=int(sums["computed_tokens"]),
@@ -133,17 +157,15 @@ class Learner:
         return result, sums["flops"]
 
     def step(self, lr: float) -> StepResult:
-        started, device = time.perf_counter(), self._ranks.device
-        with self._idle_cores.borrowed():
+        device = self._ranks.device
+        with self._idle_cores.borrowed(), self._timer.running():
             result, flops = self.finish_gradients()
-        if result.changed_weights:
-            self._optimizer.param_groups[0]["lr"] = lr
-            with self._idle_cores.borrowed():
+            if result.changed_weights:
+                for group in self._optimizer.param_groups:
+                    group["lr"] = lr
                 self._optimizer.step()
-        self._optimizer.zero_grad()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        result.train_s, self._busy_s = self._busy_s + time.perf_counter() - started, 0.0
+            self._optimizer.zero_grad()
+        result.train_s = self._timer.take_seconds()  # this waits for the GPU, as the publisher needs
         result.lr, result.memory_gib = lr, memory_gib(device)
         result.tokens_per_s = result.sample_tokens / result.train_s
         if peak := peak_flops(device):

@@ -6,6 +6,7 @@ tokens after that shared part, laid end to end.
 
 import itertools
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +14,46 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from paceline._core.arrays import count, floats, ints, pack_floats, pack_ints
-from paceline._core.models.trees.attention import Run
+from paceline._core.models.trees.attention import Run, to_device
 from paceline._core.models.trees.blocks import shared_length
 from paceline._core.wire import Sample
+
+_SHARING_WORTH_KEEPING = 8
+"""A cut that is not forced may add one token of repeated prefix for this many in the micro-batch before."""
+
+
+class Budget(NamedTuple):
+    """The sizes of a micro-batch, in packed tokens. With 0, each is a single sequence."""
+
+    preferred: int
+    capacity: int
+    """What fits in memory. Samples that share a long prefix stay together up to this size."""
+
+
+class Reads(NamedTuple):
+    """What the head must read. These stay on the host, so that cutting them up waits for no GPU."""
+
+    rows: NDArray[np.int64]
+    """The only tokens that need logits, ascending. `temperatures` has one entry for each."""
+    temperatures: NDArray[np.float32]
+    logit_of: NDArray[np.int64]
+    """Per loss token, its place in `rows`. `targets` has one entry per loss token too."""
+    targets: NDArray[np.int64]
+
+    def part(self, start: int, stop: int) -> tuple["Reads", NDArray[np.int64]]:
+        """The reads at `rows[start:stop]`, and which of the loss tokens they are for."""
+        places = np.flatnonzero((self.logit_of >= start) & (self.logit_of < stop))
+        own = slice(start, stop)
+        return Reads(
+            self.rows[own], self.temperatures[own], self.logit_of[places] - start, self.targets[places]
+        ), places
+
+
+class RowArray(NamedTuple):
+    """One of the samples' per-token arrays, for the packed row."""
+
+    values: NDArray[Any]
+    is_given: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -24,25 +62,33 @@ class Packed:
 
     token_ids: Tensor
     runs: list[Run]
-    logit_rows: Tensor
-    """The only tokens that need logits. `temperatures` has one entry for each."""
-    temperatures: Tensor
-    logit_of: Tensor
-    """Per loss token, its place in `logit_rows`. The rest have one entry per loss token too."""
-    targets: Tensor
+    reads: Reads
+    arrays: dict[str, RowArray]
+    """A shared token has the entry of the first sample that holds it."""
     sampler_logprobs: Tensor
+    """This and the rest have one entry per loss token."""
     advantages: Tensor
     sequences: Tensor
     episode_shares: Tensor
     """1 over the count of its episode's loss tokens."""
 
 
+class Piece(NamedTuple):
+    """Samples that belong in one micro-batch, and their size when packed."""
+
+    samples: list[Sample]
+    tokens: int
+    pairs: int
+    """Of a query and a key in attention."""
+
+
 def pack(samples: list[Sample], device: torch.device) -> Packed:
     samples = _sorted(samples)
+    shared_lengths = _shared_with_previous(samples)
     path = np.empty(0, dtype=np.int64)
     row, runs, predictors, targets = [], [], [], []
     size = 0
-    for sample, shared in zip(samples, _shared_with_previous(samples), strict=True):
+    for sample, shared in zip(samples, shared_lengths, strict=True):
         inputs, positions = _inputs(sample), ints(sample.loss_positions)
         added = len(inputs) - shared
         path = np.concatenate([path[:shared], np.arange(size, size + added)])
@@ -58,22 +104,36 @@ def pack(samples: list[Sample], device: torch.device) -> Packed:
     sequences = np.repeat(np.arange(len(samples)), [len(each) for each in targets])
     advantages = np.array([sample.advantage for sample in samples])
     episode_tokens = np.array([sample.episode_tokens or count(sample.loss_positions) for sample in samples])
-
-    def tensor(array: NDArray[np.generic], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(array, dtype=dtype, device=device)
-
+    names = {name for sample in samples for name in sample.arrays}
     return Packed(
-        token_ids=tensor(np.concatenate(row), torch.long),
+        token_ids=to_device(np.concatenate(row), device, torch.long),
         runs=runs,
-        logit_rows=tensor(distinct[:, 0], torch.long),
-        temperatures=tensor(distinct[:, 1], torch.float32),
-        logit_of=tensor(logit_of.reshape(-1), torch.long),
-        targets=tensor(np.concatenate(targets), torch.long),
-        sampler_logprobs=tensor(floats(b"".join(sample.logprobs for sample in samples)), torch.float32),
-        advantages=tensor(advantages[sequences], torch.float32),
-        sequences=tensor(sequences, torch.long),
-        episode_shares=tensor(1 / episode_tokens[sequences], torch.float32),
+        reads=Reads(
+            rows=distinct[:, 0].astype(np.int64),
+            temperatures=distinct[:, 1].astype(np.float32),
+            logit_of=logit_of.reshape(-1),
+            targets=np.concatenate(targets, dtype=np.int64),
+        ),
+        arrays={name: _row_array(name, samples, shared_lengths, size) for name in names},
+        sampler_logprobs=to_device(np.concatenate([floats(each.logprobs) for each in samples]), device),
+        advantages=to_device(advantages[sequences], device, torch.float32),
+        sequences=to_device(sequences, device, torch.long),
+        episode_shares=to_device(1 / episode_tokens[sequences], device, torch.float32),
     )
+
+
+def _row_array(name: str, samples: list[Sample], shared_lengths: list[int], size: int) -> RowArray:
+    given = [sample.arrays[name] for sample in samples if name in sample.arrays]
+    dtype = np.result_type(*{each.dtype for each in given})
+    array, start = RowArray(np.zeros((size, *given[0].shape[1:]), dtype), np.zeros(size, bool)), 0
+    for sample, shared in zip(samples, shared_lengths, strict=True):
+        length = len(_inputs(sample))
+        if name in sample.arrays:
+            own = sample.arrays[name].values[shared:length]
+            array.values[start : start + len(own)] = own
+            array.is_given[start : start + len(own)] = True
+        start += length - shared
+    return array
 
 
 def whole_sequence(token_ids: list[int]) -> Sample:
@@ -88,27 +148,26 @@ def whole_sequence(token_ids: list[int]) -> Sample:
     )
 
 
-def packed_size(samples: list[Sample]) -> int:
+def split(samples: list[Sample], budget: Budget) -> list[Piece]:
+    """Cuts samples up in token order, where little is shared. One that is over the budget stays alone."""
     ordered = _sorted(samples)
-    return sum(count(sample.token_ids) - 1 for sample in ordered) - sum(_shared_with_previous(ordered))
-
-
-def split(samples: list[Sample], limit: int) -> list[list[Sample]]:
-    """Micro-batches that pack into at most `limit` tokens each. A longer sample gets one of its own.
-
-    With a limit of 0, each is a single sequence.
-    """
-    ordered = _sorted(samples)
-    batches: list[list[Sample]] = []
-    size = 0
+    pieces: list[Piece] = []
     for sample, shared in zip(ordered, _shared_with_previous(ordered), strict=True):
         length = len(_inputs(sample))
-        size += length - shared
-        if not batches or (size > limit and length > shared):
-            batches.append([])
-            size = length
-        batches[-1].append(sample)
-    return batches
+        if not pieces or _should_cut(pieces[-1].tokens, shared, length, budget):
+            pieces.append(Piece([], 0, 0))
+            shared = 0
+        together, tokens, pairs = pieces[-1]
+        together.append(sample)
+        pieces[-1] = Piece(together, tokens + length - shared, pairs + (length**2 - shared**2) // 2)
+    return pieces
+
+
+def _should_cut(size: int, shared: int, length: int, budget: Budget) -> bool:
+    if length == shared:
+        return False
+    joint = size + length - shared
+    return joint > budget.capacity or (joint > budget.preferred and size >= _SHARING_WORTH_KEEPING * shared)
 
 
 def _inputs(sample: Sample) -> NDArray[np.int32]:

@@ -3,11 +3,12 @@
 import datetime
 import os
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from paceline._core.models.loading import pick_device
-from paceline._core.process.gpus import STORE_FILE_VARIABLE
+from paceline._core.process.gpus import STORE_FILE_VARIABLE, TRAINER_SHARE_VARIABLE
 
 _AS_LONG_AS_IT_TAKES = datetime.timedelta(days=20)
 
@@ -23,9 +24,21 @@ class Ranks:
         store: dist.Store | None = dist.HashStore() if self.count == 1 else None
         if store_file:
             store = dist.FileStore(store_file, self.count)
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        backend = "nccl" if self.has_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.count)
         self.waiting_group = self.new_waiting_group()
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def memory_bytes(self) -> int:
+        """This rank's part of its device's memory."""
+        if not self.has_gpu:
+            return psutil.virtual_memory().total
+        share = float(os.environ.get(TRAINER_SHARE_VARIABLE, 1))
+        return int(share * torch.cuda.get_device_properties(self.device).total_memory)
 
     def new_waiting_group(self) -> dist.ProcessGroup:
         """A gloo group for long waits, which inside NCCL would spin a GPU and trip its watchdog."""

@@ -1,25 +1,21 @@
-"""Turns the sample stream into commands for the ranks. In a round, every rank runs one micro-batch."""
+"""Turns the sample stream into commands for the ranks. In a round, all run a micro-batch."""
 
-import math
 from collections.abc import Callable, Iterator
 
 import msgspec
 
 from paceline._core.arrays import count
-from paceline._core.config.schema import TrainerConfig
 from paceline._core.errors import FatalError
 from paceline._core.wire import EndOfBatch, Sample
-from trainer.model.policy import Policy
-from trainer.packing import packed_size, split
+from trainer.balancing import Balancer
 from trainer.sample_receiver import SampleReceiver
 
 _STOP_CHECK_S = 0.1
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
 class Round(msgspec.Struct, tag=True):
     micro_batches: list[list[Sample]]
-    """One per rank, perhaps empty."""
+    """One for each context group, perhaps empty."""
 
 
 class EndOfStep(msgspec.Struct, tag=True):
@@ -49,20 +45,19 @@ Command = Round | EndOfStep | Interruption
 
 def commands(
     receiver: SampleReceiver,
-    ranks: int,
-    limit: int,
+    balancer: Balancer,
     max_length: int,
     interruption: Callable[[], Interruption | None],
     replay_until: int = 0,
 ) -> Iterator[Command]:
-    """A round starts as soon as it is full, so training overlaps the wait for a step's last groups."""
+    """A round starts as soon as it is full and even, so training overlaps the wait for a step's last groups."""
     pending: list[Sample] = []
     while True:
         if command := interruption():
             yield command
         item = receiver.take(_STOP_CHECK_S)
         if isinstance(item, EndOfBatch):
-            yield from map(Round, last_rounds(pending, ranks, limit))
+            yield from map(Round, balancer.last_rounds(pending))
             yield EndOfStep(item.lr)
             pending = []
         elif item:
@@ -72,22 +67,5 @@ def commands(
                     f"step {item.position.step} has a sample of {longest} tokens, but model.max_length is "
                     f"now {max_length}. Raise it again: a sample is never cut."
                 )
-            batches = split(pending + item.samples, limit)
-            while len(batches) > ranks:
-                yield Round(batches[:ranks])
-                del batches[:ranks]
-            pending = [sample for batch in batches for sample in batch]
-
-
-def token_budget(config: TrainerConfig, policy: Policy) -> int:
-    return (config.micro_batch_tokens or _MICRO_BATCH_TOKENS[policy.device.type]) if policy.takes_trees else 0
-
-
-def last_rounds(samples: list[Sample], ranks: int, limit: int) -> list[list[list[Sample]]]:
-    """Spreads what is left of a step evenly, since a round lasts as long as its largest micro-batch."""
-    wanted = math.ceil(len(split(samples, limit)) / ranks) * ranks
-    even = min(limit, packed_size(samples) // max(wanted, 1))
-    while len(batches := split(samples, even)) > wanted:
-        even = min(limit, even + even // 16 + 1)
-    batches += [[] for _ in range(-len(batches) % ranks)]
-    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+            ready, pending = balancer.ready_rounds(pending + item.samples)
+            yield from map(Round, ready)

@@ -1,5 +1,8 @@
-"""FLOPs, peak FLOP/s and memory use, for the trainer's throughput metrics."""
+"""FLOPs, time, peak FLOP/s and memory use, for the trainer's throughput metrics."""
 
+import contextlib
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -7,20 +10,10 @@ import torch
 
 from paceline._core.models.loading import attention_shape, widest_layer
 from paceline._core.models.trees.structure import is_attention
+from trainer.balancing import Costs
+from trainer.hardware import GPUS
 from trainer.model.lora_layers import Adapted
 from trainer.packing import Packed
-
-# Dense bfloat16 TFLOP/s from the makers' data sheets. The first name that matches counts.
-_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-}
 
 
 class FlopCounter:
@@ -53,13 +46,43 @@ class FlopCounter:
 
     def flops(self, packed: Packed) -> float:
         pairs = sum(int(run.positions.sum()) + len(run.positions) for run in packed.runs)
-        rows = len(packed.logit_rows)
+        rows = len(packed.reads.rows)
         return self._per_token * len(packed.token_ids) + self._per_logit_row * rows + self._per_pair * pairs
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(self._per_token, self._per_pair)
+
+
+class PassTimer:
+    """Adds up the time of passes, without making the host wait for a GPU after each."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._spans: list[tuple[Any, Any]] = []
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        started = self._now()
+        yield
+        self._spans.append((started, self._now()))
+
+    def take_seconds(self) -> float:
+        spans, self._spans = self._spans, []
+        if not self._on_gpu:
+            return sum(end - start for start, end in spans)
+        torch.cuda.synchronize()
+        return sum(start.elapsed_time(end) for start, end in spans) / 1000
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def peak_flops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((peak * 1e12 for known, peak in _PEAKS.items() if known in name), None)
+    return next((gpu.teraflops * 1e12 for known, gpu in GPUS.items() if known in name), None)
 
 
 def memory_gib(device: torch.device) -> float:

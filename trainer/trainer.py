@@ -5,6 +5,7 @@ must never name two sets of weights, so replayed steps publish nothing. Each has
 had: where they change, the trainer saves, and builds its learner anew.
 """
 
+import functools
 import gc
 import logging
 import signal
@@ -42,7 +43,6 @@ from trainer.rounds import (
     SaveAndExit,
     Wait,
     commands,
-    token_budget,
 )
 from trainer.sample_receiver import SampleReceiver
 
@@ -83,9 +83,9 @@ class Trainer:
         config, ranks = self._config, self._ranks
         self._period = self._history.period_of(self._step + 1)
         settings = self._loss_code.enter_context(runnable_settings(self._history, self._period))
-        self._learner = Learner(settings.applied_to(config), ranks)
+        restore = functools.partial(self._checkpoints.load, step=self._step) if self._step else None
+        self._learner = Learner(settings.applied_to(config), ranks, restore)
         if self._step:
-            self._checkpoints.load(self._learner.state(), self._step)
             log.info("loaded the checkpoint of step %d", self._step)
         on_published = self._receiver.announce if self._receiver else lambda version: None
         self._publisher = Publisher(self._learner.policy, config, ranks, on_published)
@@ -111,7 +111,7 @@ class Trainer:
                 self._reload_if_settings_change()
             if isinstance(command, Round):
                 with self._metrics.during("passes"):
-                    self._learner.accumulate(command.micro_batches[self._ranks.rank])
+                    self._learner.accumulate(command.micro_batches[self._learner.policy.parallel.group])
             elif isinstance(command, EndOfStep):
                 assert command.lr is not None
                 with self._metrics.during("publish"):
@@ -135,9 +135,10 @@ class Trainer:
         if not self._receiver:
             while True:
                 yield msgspec.msgpack.decode(ranks.broadcast(b""), type=Command)
-        limit = token_budget(config.trainer, self._learner.policy)
         max_length, replay_until = config.model.max_length, self._replay_until
-        stream = commands(self._receiver, ranks.count, limit, max_length, self._interruption, replay_until)
+        stream = commands(
+            self._receiver, self._learner.balancer, max_length, self._interruption, replay_until
+        )
         for command in stream:
             if self._stop.is_set():  # a step's last rounds may take longer than a grace period
                 command = SaveAndExit()

@@ -14,6 +14,7 @@ from orchestrator.cli.config_checks import checked_config
 from orchestrator.cli.control import existing_run
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.live_settings import change_setting
+from orchestrator.cli.plan import print_plan
 from orchestrator.cli.rollouts import print_rollouts
 from orchestrator.cli.run import run_all, run_one
 from orchestrator.cli.serve import serve_model
@@ -85,6 +86,20 @@ def check(files: Files, assignments: Assignments = None) -> None:
         print("note: this suite names no model, so `paceline eval` needs model.name", file=sys.stderr)
     if not config.envs():
         print("note: this config has no envs, so only `paceline serve` can use it", file=sys.stderr)
+
+
+@app.command()
+def plan(
+    files: Files,
+    assignments: Assignments = None,
+    gpu: Annotated[str, typer.Option(help="The kind of GPU, or CPU.")] = "H100",
+    episode_tokens: Annotated[
+        int | None, typer.Option(min=1, help="A usual episode's length. By default, a third of the longest.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a run fits, from the model's config.json alone. Exits with 1 if it does not."""
+    raise typer.Exit(print_plan(files, assignments or (), gpu, episode_tokens, as_json))
 
 
 @app.command()

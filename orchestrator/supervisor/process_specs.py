@@ -13,7 +13,7 @@ from orchestrator.supervisor.child import ProcessSpec
 from paceline._core.addresses import is_loopback, own_address
 from paceline._core.config.schema import Config
 from paceline._core.process.children import CORES_VARIABLE, python_command
-from paceline._core.process.gpus import GpuPlan, visible_gpus
+from paceline._core.process.gpus import TRAINER_SHARE_VARIABLE, GpuPlan, visible_gpus
 
 _EVERYWHERE = {
     "PYTHONUNBUFFERED": "1",
@@ -85,12 +85,14 @@ def trainer(config: Config, config_file: Path, node: int = 0) -> ProcessSpec:
     elif settings.ranks > 1:
         launcher = python_command("orchestrator.supervisor.ranks", settings.ranks)
     time_to_save = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(config.orchestrator.grace_s))}
+    gpus = GpuPlan(config, visible_gpus(), with_trainer=True)
+    share = {TRAINER_SHARE_VARIABLE: str(gpus.trainer_share)} if gpus.trainer else {}
     return ProcessSpec(
         "trainer",
         "trainer",
         launcher + python_command("trainer", config_file),
-        _for_models(config) | time_to_save | network,
-        GpuPlan(config, visible_gpus(), with_trainer=True).trainer,
+        _for_models(config) | time_to_save | network | share,
+        gpus.trainer,
         # The first rank sends heartbeats between passes, and a pass or a save can be long.
         beat_patience_s=None if node else config.orchestrator.stall_s,
         meets_in_file=settings.nodes == 1 and settings.ranks > 1,

@@ -1,7 +1,32 @@
 """Token arrays as little-endian bytes: how records store them and how the trainer receives them."""
 
+from typing import Any
+
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+ROUTED_EXPERTS = "routed_experts"
+"""The name of a `TokenArray` of [tokens, layers, k]: the experts that the sampler chose for each input token.
+
+It has a row for every layer of the model. Those of layers without experts mean nothing.
+"""
+
+
+class TokenArray(msgspec.Struct, frozen=True):
+    """An array with one entry for each of some consecutive tokens. Turns and samples carry them by name."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "TokenArray":
+        return cls(values.dtype.str, values.shape, values.tobytes())
+
+    @property
+    def values(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 def pack_ints(values: ArrayLike) -> bytes:

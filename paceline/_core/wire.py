@@ -13,6 +13,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
+from paceline._core.arrays import TokenArray
 from paceline._core.runfolder.settings import Change
 
 WINDOW = 16
@@ -32,6 +33,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     advantage: float
     episode_tokens: int = 0
     """The loss tokens of all its episode's branches; 0 if it is the whole episode."""
+    arrays: dict[str, TokenArray] = {}
+    """Each begins at the first token, and may end before the last."""
 
 
 class Position(msgspec.Struct, frozen=True, order=True):

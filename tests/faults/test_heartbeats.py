@@ -142,5 +142,4 @@ def test_a_publish_and_each_use_of_a_checkpoint_show_progress_at_every_tensor(
     checkpoints = Checkpoints(RunFolder(tmp_path), one_rank(), keep=1)
     assert signs_during(lambda: checkpoints.save(state, 1)) >= 50
     assert signs_during(lambda: checkpoints.save_in_background(state, 2), checkpoints.wait) >= 50
-    assert signs_during(checkpoints.newest_intact) >= 50
     assert signs_during(lambda: checkpoints.load(state, 2)) >= 50

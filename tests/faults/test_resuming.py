@@ -30,7 +30,7 @@ from tests.support.learners import config_of, one_rank
 from tests.support.models import save_tiny_model
 from tests.support.runs import Run, assert_accounted_for, paceline, wait_until
 from tests.support.scripted_run import ScriptedRun
-from trainer.checkpoints import Checkpoints
+from trainer.checkpoints import Checkpoints, TornCheckpoint
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -179,8 +179,11 @@ def test_a_checkpoint_that_was_torn_later_gives_way_to_the_one_before(tmp_path, 
     folder = RunFolder(tmp_path)
     checkpoints = Checkpoints(folder, one_rank(), keep=2)
     for step in (1, 2):
-        checkpoints.save({"x": torch.ones(9999)}, step)
+        checkpoints.save({"model": {"x": torch.ones(9999)}}, step)
     tear(folder.checkpoint(2) / name)
+    if (name, tear) == ("__0_0.distcp", zero_the_middle):  # only reading it shows this
+        with pytest.raises(TornCheckpoint, match="step 2 is torn"):
+            checkpoints.load({"model": {"x": torch.zeros(9999)}}, checkpoints.newest_intact())
     assert checkpoints.newest_intact() == newest_checkpoint(folder) == 1
 
 

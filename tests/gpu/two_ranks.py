@@ -21,7 +21,7 @@ for batch in batches[ranks.rank :: 2]:
 assert_plain_gradients(learner, folder, [each for batch in batches for each in batch])
 
 # The weights' way to a worker: gathered on the first rank, and broadcast from there.
-gather, weights = Gatherer(ranks, replicas=1), learner.state()["model"]
+gather, weights = Gatherer(ranks, learner.policy.parallel), learner.state()["model"]
 gathered = {name: gather(each, torch.bfloat16) for name, each in weights.items()}
 expected = {name: whole(each).bfloat16() for name, each in weights.items()}
 with nccl_settings():

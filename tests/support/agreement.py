@@ -17,7 +17,6 @@ from tests.support.workers import embedded_worker
 from trainer.learner import Learner
 from trainer.packing import split
 from trainer.publishing import Publisher
-from trainer.rounds import token_budget
 
 LOGPROB_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 1e-4
 MAX_LENGTH, LEARNING_RATE = 128, 0.01
@@ -52,7 +51,7 @@ def take_step(folder, run_dir, ranks, **settings):
     config = replace(config, model=replace(config.model, max_length=MAX_LENGTH))
     learner = Learner(config, ranks)
     logprobs = [learner.policy.logprobs([each]) for each in TREE]
-    batches = split(TREE[ranks.rank :: ranks.count], token_budget(config.trainer, learner.policy))
+    batches = [each.samples for each in split(TREE[ranks.rank :: ranks.count], learner.policy.budget)]
     rounds = torch.tensor(len(batches))
     torch.distributed.all_reduce(rounds, torch.distributed.ReduceOp.MAX)
     for batch in batches + [[]] * (rounds.item() - len(batches)):

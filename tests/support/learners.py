@@ -8,7 +8,7 @@ import pytest
 from paceline._core.config.schema import Config
 from trainer.learner import Learner
 from trainer.model import layers
-from trainer.model.sharding import local
+from trainer.parallel.layout import local
 from trainer.ranks import Ranks
 
 

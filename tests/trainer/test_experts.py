@@ -6,7 +6,7 @@ import torch
 from tests.support.learners import gradients_of, learner_of
 from tests.support.models import save_tiny_model
 from tests.support.samples import sample
-from trainer.model.sharding import local
+from trainer.parallel.layout import local
 
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 

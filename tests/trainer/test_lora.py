@@ -20,7 +20,7 @@ from tests.support.learners import gradients_of, learner_of, one_rank
 from tests.support.models import plain_model, save_tiny_model
 from tests.support.samples import random_samples
 from trainer.checkpoints import Checkpoints
-from trainer.model.sharding import local
+from trainer.parallel.layout import local
 
 LORA = {"rank": 4, "alpha": 8}
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}

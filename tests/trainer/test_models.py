@@ -20,7 +20,6 @@ from tests.support.samples import random_samples
 from tests.support.workers import embedded_worker
 from trainer.packing import split
 from trainer.publishing import Publisher
-from trainer.rounds import token_budget
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 TREES = {
@@ -70,7 +69,7 @@ FAMILIES = TREES | FLAT
 
 
 def accumulate(learner, samples):
-    for batch in split(samples, token_budget(config_of("-").trainer, learner.policy)):
+    for batch, _, _ in split(samples, learner.policy.budget):
         learner.accumulate(batch)
 
 

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from orchestrator.cli.export import export_weights
+from paceline._core.config.schema import TrainerConfig
 from paceline._core.errors import FatalError
 from paceline._core.models.checkpoint.files import mapped_tensors
 from paceline._core.models.checkpoint.hub_layout import HubLayout
@@ -26,6 +27,7 @@ from tests.support.families import plain_family
 from tests.support.models import plain_model, save_tiny_model
 from tests.support.samples import random_samples
 from tests.trainer.test_wrappers import with_fused_projections, with_transposed_experts
+from trainer.parallel.layout import ParallelLayout
 from trainer.publishing.placement import Placement
 from trainer.publishing.whole import _writers
 
@@ -96,8 +98,10 @@ def test_each_of_64_ranks_publishes_its_own_share_of_glm_4_5_air(tmp_path):
             names = (f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight" for expert in range(128))
             headers |= dict.fromkeys(names, torch.empty(shape, device="meta"))
     layout = HubLayout("Air", model, headers)
+    ranks = SimpleNamespace(rank=5, count=64)
     policy = SimpleNamespace(model=model, layout=layout, lora=None, carried=[], dtype=torch.bfloat16)
-    placement = Placement(policy, headers, SimpleNamespace(rank=5, count=64), replicas=1)
+    policy.parallel = ParallelLayout(TrainerConfig(), ranks)
+    placement = Placement(policy, headers, ranks)
 
     assert round(placement.nbytes / 1e9) == 214 and not placement.gathered
     held, written, moved = Counter(), Counter(), 0

@@ -1,27 +1,24 @@
 """Compiles a model's layers, and recomputes their activations when a pass is too large to keep them."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import psutil
 import torch
 import transformers
 from torch import Tensor
 from torch._functorch import config as autograd_settings
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx.experimental import _config as shape_settings
 from torch.utils.checkpoint import checkpoint
 
-from paceline._core.models.loading import attention_shape
 from paceline._core.models.trees import attention
-from paceline._core.models.trees.blocks import MAX_KEYS_PER_TOKEN
 
 log = logging.getLogger(__name__)
 
 _MIN_COMPILED_TOKENS = 16  # tiny sizes would each be compiled anew
-_SHARE_FOR_ACTIVATIONS = 0.33
 
 
 def _tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -79,33 +76,28 @@ def _attention_as_a_copy(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     return attention.tree_attention(*args, **kwargs)[0].clone(memory_format=torch.contiguous_format), None
 
 
-def recomputed(forward: Callable[..., Any], above_tokens: int) -> Callable[..., Any]:
+def recomputed(
+    forward: Callable[..., Any], above_tokens: float, offloads: bool = False
+) -> Callable[..., Any]:
+    """With `offloads`, the one thing that a recomputed layer keeps, its input, waits in host memory."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and _tokens(args, kwargs) > above_tokens:
+        if not torch.is_grad_enabled() or _tokens(args, kwargs) <= above_tokens:
+            return forward(*args, **kwargs)
+        with saved_tensors_hooks(_to_host, _from_host) if offloads else contextlib.nullcontext():
             return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
 
     return call
 
 
-def max_tokens_kept(
-    config: Any, device: torch.device, dtype: torch.dtype, state_bytes: int, mixer_bytes: int
-) -> int:
-    """The longest pass whose activations fit in a share of what the state leaves, by a rough count.
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
+    """Both copies are queued on the training stream, which keeps them in order. The host does not wait."""
+    if not tensor.requires_grad:  # such as positions, which all layers share
+        return tensor, None
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return copy.copy_(tensor, non_blocking=True), tensor.device
 
-    `mixer_bytes` is what the model's recurrent mixers keep for a token.
-    """
-    on_gpu = device.type == "cuda"
-    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
 
-    def largest(key: str) -> int:
-        return int(np.max(getattr(config, key, None) or 0))  # some configs list a size for each layer
-
-    hidden = config.hidden_size
-    inner = largest("intermediate_size") or 4 * hidden
-    if experts := largest("num_experts_per_tok"):
-        inner = experts * ((largest("moe_intermediate_size") or inner) + hidden)
-    _, key_heads, head_size = attention_shape(config)
-    per_layer = 20 * hidden + 4 * inner + 2 * MAX_KEYS_PER_TOKEN * max(key_heads, 1) * head_size
-    bytes_per_token = config.num_hidden_layers * per_layer * dtype.itemsize + mixer_bytes
-    return int(_SHARE_FOR_ACTIVATIONS * (total - state_bytes) / bytes_per_token)
+def _from_host(saved: tuple[Tensor, torch.device | None]) -> Tensor:
+    tensor, device = saved
+    return tensor if device is None else tensor.to(device, non_blocking=True, copy=True)

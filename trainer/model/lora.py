@@ -39,14 +39,14 @@ class Lora:
     def __init__(
         self, model: Any, weights: BaseWeights, config: LoraConfig, seed: int, earlier: EarlierAdapter | None
     ) -> None:
-        self._config, self._seed, self._base_weights = config, seed, weights
+        self._config, self._seed, self.base_weights = config, seed, weights
         adapter = Adapter(earlier.weights_file, earlier.config_file, model) if earlier else None
         self._start = adapter if earlier and earlier.base else None
         self._earlier_config = adapter.config if adapter else None
         self.fixed: dict[str, Tensor] = {}
         """The factors of a starting adapter that are not trained, under the names that peft saves."""
         if earlier and earlier.base:  # the rest of the model has the adapter's other updates merged in
-            self._base_weights = BaseWeights(earlier.base, model)
+            self.base_weights = BaseWeights(earlier.base, model)
         updates = self._earlier_updates(model, adapter) if adapter else self._new_updates(model)
         model.requires_grad_(False)
         self._layers = {weight: wrap(model, weight, update) for weight, update in updates.items()}
@@ -60,7 +60,7 @@ class Lora:
     @property
     def base_folder(self) -> Path:
         """The model that the adapter is added to."""
-        return self._base_weights.folder
+        return self.base_weights.folder
 
     @property
     def merges_in_passes(self) -> bool:
@@ -68,10 +68,6 @@ class Lora:
 
     def adapts(self, weight: str) -> bool:
         return weight in self._layers
-
-    def base_weight(self, weight: str, like: Tensor) -> Tensor:
-        """The checkpoint's value of an adapted weight."""
-        return self._base_weights.read(weight, like)
 
     def initial_value(self, name: str, shape: torch.Size) -> Tensor:
         """An adapter's tensor: the starting adapter's, or as peft would draw it, but alike on every rank."""
@@ -107,7 +103,7 @@ class Lora:
         """A weight with its adapter merged in. It starts from the checkpoint, since `live` may be rounded."""
         update, blank = self._layers[name].update, torch.empty(live.shape, device="meta")
         down, up = (adapter[each] for each in update.names)
-        return update.added_to(self.base_weight(name, blank), down, up)
+        return update.added_to(self.base_weights.read(name, blank), down, up)
 
     def description(self, base_model: str) -> bytes:
         """The adapter_config.json. Full names, since peft takes a bare `up_proj` for the experts' too."""

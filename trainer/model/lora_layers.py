@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from paceline._core.errors import FatalError
 from paceline._core.models.checkpoint.adapters import WRAPPED, Update
+from trainer.model.experts import own_experts
+from trainer.parallel.layout import local
 
 _RANK_STEP = 8  # `grouped_mm` wants rows of a multiple of 16 bytes
 
@@ -69,7 +71,7 @@ class AdaptedExperts(Adapted):
 
     @torch.compiler.disable
     def adapted_forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _AddingProduct(self._weight(), self._low_rank_product) as mode:
+        with _AddingProduct(self._weight, self._low_rank_product) as mode:
             output = self.base_layer(*args, **kwargs)
         if not mode.has_added:
             raise FatalError(
@@ -79,8 +81,9 @@ class AdaptedExperts(Adapted):
 
     def _low_rank_product(self, grouped_mm: Callable[..., Tensor], inputs: Tensor, offs: Tensor) -> Tensor:
         has_tokens = (offs.diff(prepend=offs.new_zeros(1)) > 0)[:, None, None]
+        factors = (each[own_experts(self)] for each in self.update.by_expert(*self.factors))
         # Or the gradient of an idle expert could be garbage, as experts.py explains.
-        down, up = (each.where(has_tokens, each.detach()) for each in self.update.by_expert(*self.factors))
+        down, up = (each.where(has_tokens, each.detach()) for each in factors)
         extra = -self.update.rank % _RANK_STEP
         narrow = grouped_mm(inputs, pad(down, (0, 0, 0, extra)).mT, offs=offs) * self.update.scale
         return grouped_mm(narrow, pad(up, (0, extra)).mT, offs=offs)
@@ -97,13 +100,15 @@ class MergingExperts(Adapted):
 class _AddingProduct(TorchFunctionMode):
     """Adds to each `grouped_mm` with one stack. So biases, gates and routing remain the model's own code."""
 
-    def __init__(self, stack: Tensor, product: Callable[..., Tensor]) -> None:
+    def __init__(self, stack: Callable[[], Tensor], product: Callable[..., Tensor]) -> None:
+        """`stack` is asked late, since FSDP may gather it only within the call."""
         super().__init__()
-        self._address, self._product, self.has_added = stack.data_ptr(), product, False
+        self._stack, self._product, self.has_added = stack, product, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if "grouped_mm" in getattr(func, "__name__", "") and args[1].data_ptr() == self._address:
+        is_product = "grouped_mm" in getattr(func, "__name__", "")
+        if is_product and args[1].untyped_storage() is local(self._stack()).untyped_storage():
             self.has_added = True
             return result + self._product(func, args[0], kwargs["offs"])
         return result

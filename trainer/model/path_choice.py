@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from paceline._core.models.trees.fast_path import FastPath, choose_path
-from trainer.model.sharding import release_gathered
+from trainer.parallel.sharding import release_gathered
 from trainer.ranks import Ranks
 
 

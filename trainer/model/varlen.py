@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from paceline._core.models.trees.attention import Run, Scoring, TreeLayout
+from paceline._core.models.trees.attention import Run, Scoring, TreeLayout, to_device
 from paceline._core.models.trees.blocks import MAX_KEYS_PER_TOKEN, tree_layout
 from paceline._core.models.trees.survey import AttentionKind
 
@@ -58,11 +58,9 @@ class VarlenLayout(TreeLayout):
 
 class _Section:
     def __init__(self, runs: list[Run], device: torch.device) -> None:
-        self._keys = torch.from_numpy(np.concatenate([run.path for run in runs])).to(device)
+        self._keys = to_device(np.concatenate([run.path for run in runs]), device)
         lengths = [len(run.positions) for run in runs], [len(run.path) for run in runs]
-        self._starts = [
-            torch.tensor(np.cumsum([0, *each]), dtype=torch.int32, device=device) for each in lengths
-        ]
+        self._starts = [to_device(np.cumsum([0, *each]), device, torch.int32) for each in lengths]
         self._longest, self.size = list(map(max, lengths)), sum(lengths[0])
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:

@@ -5,33 +5,34 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from trainer.model.sharding import local
+from trainer.parallel.layout import ParallelLayout, local
 from trainer.ranks import Ranks
 
 
 class Gatherer:
     """Gathers over a gloo group of its own, since NCCL collectives from two threads could deadlock."""
 
-    def __init__(self, ranks: Ranks, replicas: int) -> None:
-        self._rank, self._shards = ranks.rank, ranks.count // replicas
+    def __init__(self, ranks: Ranks, parallel: ParallelLayout) -> None:
+        self._rank, self._parallel = ranks.rank, parallel
         self.group = ranks.new_waiting_group()
 
     def __call__(self, tensor: Tensor, dtype: torch.dtype, to: int = 0) -> Tensor:
         """Every rank must call this. Only the rank `to` gets the values; the others get a meta tensor."""
-        own, replica = local(tensor), to // self._shards
-        is_sharded = isinstance(tensor, DTensor) and self._shards > 1
+        shards = self._parallel.shards
+        own, replica = local(tensor), to // shards
+        is_sharded = isinstance(tensor, DTensor) and shards > 1
         if self._rank != to:
-            if is_sharded and self._rank // self._shards == replica and own.numel():
+            if is_sharded and self._rank // shards == replica and own.numel():
                 dist.send(own.to(dtype).cpu().contiguous(), to, self.group)
             return torch.empty(tensor.shape, dtype=dtype, device="meta")
         if not is_sharded:
             return own.to(dtype).cpu().contiguous()
         whole = torch.empty(tensor.shape, dtype=dtype)
-        for rank, piece in enumerate(whole.chunk(self._shards), replica * self._shards):
+        for rank, rows in enumerate(self._parallel.rows_by_shard(tensor), replica * shards):
             if rank == to:
-                piece.copy_(own)
-            else:
-                dist.recv(piece, rank, self.group)
+                whole[rows.start : rows.stop] = own
+            elif rows:
+                dist.recv(whole[rows.start : rows.stop], rank, self.group)
         return whole
 
     def everywhere(self, tensor: Tensor) -> Tensor:

@@ -41,10 +41,10 @@ class Source(NamedTuple):
 class Placement:
     """Pieces follow FSDP's shards, so that nothing has to move. Replicas take turns by tensor."""
 
-    def __init__(self, policy: Policy, base: Mapping[str, Tensor], ranks: Ranks, replicas: int) -> None:
+    def __init__(self, policy: Policy, base: Mapping[str, Tensor], ranks: Ranks) -> None:
         """`base` has the headers of the base model's tensors."""
         self._policy, self._base, self._ranks = policy, base, ranks
-        per_replica = ranks.count // replicas
+        parallel = policy.parallel
         self.tensors: dict[str, PublishedTensor] = {}
         self.sources: dict[str, Source] = {}
         self.gathered: dict[str, int] = {}
@@ -55,8 +55,9 @@ class Placement:
         for turn, (name, tensor) in enumerate(weight_tensors(policy.model).items()):
             if plain := base_name(name):
                 self.dtypes[plain] = tensor.dtype if name in buffers else policy.dtype
-                shards = 1 if name in buffers else per_replica
-                if not self._place_shards(plain, tensor.shape, shards, turn % replicas * per_replica):
+                rows = [] if name in buffers else parallel.rows_by_shard(tensor)
+                first_rank = turn % parallel.replicas * parallel.shards
+                if not self._place_shards(plain, tensor.shape, rows, first_rank):
                     self._place_gathered(plain, turn % ranks.count)
         for name in policy.carried:
             self._add(name, base[name].dtype, tuple(base[name].shape), [Piece(0, 0, base[name].numel())])
@@ -65,13 +66,13 @@ class Placement:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.tensors.values())
 
-    def _place_shards(self, live: str, shape: torch.Size, shards: int, first_rank: int) -> bool:
+    def _place_shards(self, live: str, shape: torch.Size, rows: list[range], first_rank: int) -> bool:
         layout, lora = self._policy.layout, self._policy.lora
         lacks_base = lora and lora.adapts(live) and live in layout.defaults
         if live in layout.reordered or lacks_base:
             return False
         windows = layout.windows(live)
-        cuts = {name: _cut(live, window, shape, shards) for name, window in windows.items()}
+        cuts = {name: _cut(live, window, shape, rows) for name, window in windows.items()}
         if any(sum(each.window.size for _, _, each in cuts[name]) != windows[name].size for name in windows):
             return False
         for name, window in windows.items():
@@ -98,15 +99,16 @@ class Placement:
         self.tensors[name] = PublishedTensor(dtype, shape, nbytes, pieces)
 
 
-def _cut(live: str, window: Window, shape: torch.Size, shards: int) -> list[tuple[int, int, Source]]:
+def _cut(live: str, window: Window, shape: torch.Size, rows: list[range]) -> list[tuple[int, int, Source]]:
     """For each shard that has some of the window's rows: its number, their first value, and their source."""
-    if shards == 1 or not window.size:
+    if len(rows) <= 1 or not window.size:
         return [(0, 0, Source(live, (0, shape[0] if shape else 1), window))]
-    rows = -(-shape[0] // shards)
-    size, found = rows * shape[1:].numel(), []
-    for shard in range(window.offset // size, (window.end - 1) // size + 1):
-        first, own = window.rows_within(shard * size, (shard + 1) * size)
-        if own.size:
-            source = Source(live, (shard * rows, (shard + 1) * rows), own)
-            found.append((shard, first * (window.size // window.shape[0]), source))
-    return found
+    row, found = shape[1:].numel(), []
+    first_row, last_row = window.offset // row, (window.end - 1) // row
+    for shard, held in enumerate(rows):
+        if held and held.start <= last_row and held.stop > first_row:
+            first, own = window.rows_within(held.start * row, held.stop * row)
+            if own.size:
+                source = Source(live, (held.start, held.stop), own)
+                found.append((shard, first * (window.size // window.shape[0]), source))
+    return sorted(found, key=lambda each: each[1])

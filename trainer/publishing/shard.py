@@ -19,7 +19,7 @@ from paceline._core.models.patches.low_rank import LowRank
 from paceline._core.process.heartbeat import note_progress
 from trainer.model.lora import base_name
 from trainer.model.policy import Policy
-from trainer.model.sharding import local
+from trainer.parallel.layout import local
 from trainer.publishing.gathering import Gatherer
 from trainer.publishing.placement import Placement
 from trainer.ranks import Ranks
@@ -35,12 +35,12 @@ class Shard:
 
     def __init__(self, policy: Policy, config: Config, ranks: Ranks) -> None:
         self._policy, self._rank = policy, ranks.rank
-        self._gather = Gatherer(ranks, config.trainer.replicas)
+        self._gather = Gatherer(ranks, policy.parallel)
         self.group, self.chunk_values = self._gather.group, _CHUNK_VALUES[ranks.device.type]
         self._stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self._base = PlainTensors(model_folder(config.model.name), policy.dtype)
         self._lora_base = PlainTensors(policy.lora.base_folder, policy.dtype) if policy.lora else self._base
-        self.placement = placement = Placement(policy, self._base.headers, ranks, config.trainer.replicas)
+        self.placement = placement = Placement(policy, self._base.headers, ranks)
         self.pieces = {
             name: piece
             for name, tensor in placement.tensors.items()

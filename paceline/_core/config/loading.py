@@ -45,7 +45,7 @@ class ParsedConfig:
 
     def refuse(self, problems: Iterable[rules.Problem]) -> None:
         """Raises `ConfigError` if there are any, naming for each the file that set its key."""
-        if lines := [self.tree.problem(key, text) for key, text in problems]:
+        if lines := [self.tree.problem(key, text) for key, text in dict.fromkeys(problems)]:
             raise ConfigError("\n".join(lines))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from paceline._core.adapter_folder import adapter_config, is_adapter
 from paceline._core.addresses import endpoint_url_problem, is_http_url, is_loopback, is_loopback_url
 from paceline._core.config.losses import PRESETS, unused_keys
+from paceline._core.config.parallel import parallel_problems
 from paceline._core.config.schema import Config, EnvConfig, SamplingOverride
 from paceline._core.config.tree import Key, hint
 from paceline._core.hub import cached_files, cached_folder
@@ -42,7 +43,12 @@ def problems(config: Config, purpose: Purpose) -> list[Problem]:
         *_ports(config),
     ]
     if purpose == "train":
-        found += [*_training(config), *_algorithm(config), *_trainer(config)]
+        found += [
+            *_training(config),
+            *_algorithm(config),
+            *trainer_problems(config),
+            *_trainer_address(config),
+        ]
     elif purpose == "eval" and not config.eval.envs:
         found.append((("eval", "envs"), "add at least one env, such as [eval.envs.mine]"))
     if Path(config.run.dir).is_file():
@@ -52,17 +58,22 @@ def problems(config: Config, purpose: Purpose) -> list[Problem]:
 
 def model_context(name: str) -> int | None:
     """The longest sequence that the model was built for, if its config is on this machine."""
-    folder = cached_folder(name)
-    try:
-        described = read_object(folder / "config.json") if folder else {}
-    except (OSError, BadCheckpoint):
-        return None
+    described = _described_model(name)
     scaling = described.get("rope_parameters") or described.get("rope_scaling") or {}
     longest = described.get("max_position_embeddings") or described.get("n_positions")
     if longest and scaling.get("rope_type", scaling.get("type")) == "yarn":
         original = scaling.get("original_max_position_embeddings", longest)
         return max(longest, int(original * scaling.get("factor", 1)))
     return longest
+
+
+def _described_model(name: str) -> dict[str, Any]:
+    """Its config.json, or nothing if that is not on this machine."""
+    folder = cached_folder(name)
+    try:
+        return read_object(folder / "config.json") if folder else {}
+    except (OSError, BadCheckpoint):
+        return {}
 
 
 def _model(config: Config) -> Iterator[Problem]:
@@ -138,11 +149,12 @@ def _algorithm(config: Config) -> Iterator[Problem]:
         yield ("train", "advantage", "length_penalty", "full_tokens"), "must be more than free_tokens"
 
 
-def _trainer(config: Config) -> Iterator[Problem]:
-    trainer, ranks = config.trainer, config.trainer.ranks
-    for key in ("nodes", "replicas"):
-        if ranks % getattr(trainer, key):
-            yield ("trainer", key), f"must divide trainer.ranks = {ranks}, which counts all nodes' ranks"
+def trainer_problems(config: Config) -> Iterator[Problem]:
+    return parallel_problems(config.trainer, _described_model(config.model.name))
+
+
+def _trainer_address(config: Config) -> Iterator[Problem]:
+    trainer = config.trainer
     address = f"http://{trainer.address}"
     slurm_fills_it = config.slurm and not trainer.address
     if trainer.nodes > 1 and not slurm_fills_it and not (is_http_url(address) and urlsplit(address).port):

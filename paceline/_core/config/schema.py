@@ -196,6 +196,8 @@ class LoraConfig(Table, frozen=True, kw_only=True):
 class TrainerConfig(Table, frozen=True, kw_only=True):
     ranks: Positive = 1
     replicas: Positive = 1
+    context_parallel: Positive = 1
+    expert_parallel: Positive = 1
     nodes: Positive = 1
     address: Name | None = None
     gpus: list[Count] = []
@@ -207,6 +209,8 @@ class TrainerConfig(Table, frozen=True, kw_only=True):
     recompute: bool | None = None
     compile: bool | None = None
     cpu_offload: bool = False
+    offload_activations: bool = False
+    router_replay: bool = False
     checkpoint_every: Positive = 10
     keep_checkpoints: Positive = 1
     metrics_host: Name = "127.0.0.1"

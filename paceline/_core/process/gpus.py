@@ -10,6 +10,8 @@ from paceline._core.config.schema import Config
 
 STORE_FILE_VARIABLE = "PACELINE_STORE_FILE"
 """Where the ranks of a trainer on one machine meet."""
+TRAINER_SHARE_VARIABLE = "PACELINE_GPU_SHARE"
+"""The share of each of the trainer's GPUs that workers leave to it."""
 
 _USABLE_MEMORY = 0.9
 _TRAINER_SHARES = 2  # it holds gradients and optimizer state too
@@ -48,6 +50,16 @@ class GpuPlan:
     def worker(self, index: int) -> list[str]:
         start = index * self._per_worker % max(1, len(self._pool))
         return self._pool[start : start + self._per_worker]
+
+    @property
+    def trainer_share(self) -> float:
+        """The share of memory that workers leave on the most crowded of the trainer's GPUs."""
+        workers = range(self._config.inference.workers)
+        taken = [
+            sum(self.memory_share(each) or 0 for each in workers if gpu in self.worker(each))
+            for gpu in self.trainer
+        ]
+        return round(1 - max(taken, default=0), 3)
 
     def memory_share(self, index: int) -> float | None:
         """The share of its GPUs' memory that a worker may use, or None if it has them to itself."""

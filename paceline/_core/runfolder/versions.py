@@ -28,6 +28,8 @@ class StepResult(msgspec.Struct, kw_only=True):
     entropy: float | None = None
     reference_kl: float | None = None
     clipped_share: float = 0.0
+    rerouted_share: float | None = None
+    """With router replay: the share of tokens for which some layer would have chosen other experts."""
     loss_tokens: int = 0
     sample_tokens: int = 0
     computed_tokens: int = 0

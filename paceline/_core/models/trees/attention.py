@@ -6,6 +6,7 @@ Keys come from the row itself in the trainer, and from a cache in the engine.
 
 import abc
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,7 +66,7 @@ class TreeLayout(abc.ABC):
 
     def __init__(self, runs: list[Run], device: torch.device, store: KeyValueStore | None = None) -> None:
         self.runs = runs
-        self.positions = torch.from_numpy(np.concatenate([run.positions for run in runs])).to(device)
+        self.positions = to_device(np.concatenate([run.positions for run in runs]), device)
         self.store = store
         self.calls = itertools.count()
         """Numbers the layers for the store, since some models call one module several times."""
@@ -73,6 +74,15 @@ class TreeLayout(abc.ABC):
     @abc.abstractmethod
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """From [1, heads, row, size] and keys of [tokens, heads, size], to [1, row, heads, size]."""
+
+    def on_whole_row(self, function: Callable[[Any, int], Any], inputs: Any) -> Any:
+        """Calls `function` with the inputs and the length of the whole row, of which a rank may have a part."""
+        return function(inputs, len(self.positions))
+
+
+def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A blocking copy would wait for all that the GPU still has to do."""
+    return torch.from_numpy(array).to(dtype=dtype).to(device, non_blocking=True)
 
 
 def model_inputs(token_ids: Tensor, layout: TreeLayout | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from paceline._core.models.trees.attention import KeyValueStore, Run, Scoring, TreeLayout
+from paceline._core.models.trees.attention import KeyValueStore, Run, Scoring, TreeLayout, to_device
 
 MAX_KEYS_PER_TOKEN = 5
 """The most gathered keys that a layer keeps, per token. The backward pass gathers any others again."""
@@ -127,7 +127,7 @@ def _mask(runs: list[Run], window: int | None, like: Tensor) -> tuple[Tensor, Te
     positions = np.concatenate([run.positions for run in runs])
 
     def tensor(array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(like.device)
+        return to_device(array, like.device)
 
     of_queries, of_keys = tensor(positions)[:, None], tensor(key_positions)
     visible = tensor(on_path)[tensor(owners)] & (of_keys <= of_queries)

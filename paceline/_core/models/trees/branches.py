@@ -79,12 +79,12 @@ def _saved_bytes(call: MixerCall, tokens: int) -> int:
     storages = {}
 
     def note(tensor: Tensor) -> None:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
     with torch.enable_grad(), saved_tensors_hooks(note, lambda x: x):
         call.run(rows[None])
     for each in call.module.parameters():
-        storages.pop(each.untyped_storage().data_ptr(), None)
+        storages.pop(id(each.untyped_storage()), None)
     return sum(each.nbytes() for each in storages.values())
 
 

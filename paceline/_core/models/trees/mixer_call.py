@@ -61,14 +61,14 @@ class MixerCall:
         return tree_unflatten([joined(parts) for parts in zip(*self._outputs, strict=True)], self._structure)
 
     def inputs(self) -> list[Tensor]:
-        return [each for each in tree_leaves(self._arguments) if _has_tokens(each, (1, self._size))]
+        return [each for each in tree_leaves(self._arguments) if has_tokens(each, (1, self._size))]
 
     def with_inputs(self, change: Callable[[Tensor], Tensor], size: int) -> "MixerCall":
         """A new call, on a row of `size` tokens."""
         return MixerCall(self.module, self._forward, self._cache_at, self._changed(change), size)
 
     def _changed(self, change: Callable[[Tensor], Tensor]) -> Any:
-        return tree_map(lambda x: change(x) if _has_tokens(x, (1, self._size)) else x, self._arguments)
+        return tree_map(lambda x: change(x) if has_tokens(x, (1, self._size)) else x, self._arguments)
 
     def _output(self, rows: Tensor, cache: Any) -> Any:
         args, kwargs = self._changed(lambda x: x[0].index_select(0, rows.flatten()).unflatten(0, rows.shape))
@@ -83,10 +83,8 @@ class MixerCall:
 
     def _keep(self, rows: Tensor, output: Any, wanted: Tensor | slice) -> None:
         leaves, self._structure = tree_flatten(output)
-        self._outputs.append(
-            [x.flatten(0, 1)[wanted] if _has_tokens(x, rows.shape) else None for x in leaves]
-        )
+        self._outputs.append([x.flatten(0, 1)[wanted] if has_tokens(x, rows.shape) else None for x in leaves])
 
 
-def _has_tokens(value: Any, shape: tuple[int, ...]) -> bool:
+def has_tokens(value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, Tensor) and value.shape[:2] == shape

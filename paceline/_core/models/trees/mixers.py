@@ -36,6 +36,7 @@ class Mixers:
         """For each mixer that has been checked, whether its branches start from their parents' states."""
         self.kept_bytes = 0
         """Of activations for each token, in all mixers together."""
+        self.find_problem: Callable[[MixerCall, Any], str | None] = problem_with_states
         self._memory: dict[type, tuple[int, int]] = {}
         self._config = model.config.get_text_config()
         self._pass: _Pass | None = None
@@ -87,23 +88,26 @@ class Mixers:
         kwargs.pop("tree_layout", None)
         if self._pass is None:
             return forward(*args, **kwargs)
-        layout = self._pass.layout
-        size = len(layout.positions)
-        call = MixerCall(mixer, forward, cache_at, (args, kwargs), size)
-        if layout.store:
-            return layout.store.mix(call)
-        can_check = size >= _MIN_CHECKED_TOKENS and not torch.is_inference_mode_enabled()
-        if can_check and mixer not in self.continues:
-            self._check(call)
-        if len(layout.runs) == 1:
-            return forward(*args, **kwargs)
-        _, shortest = self._memory.get(type(mixer), (0, 0))
-        return run_plan(call, self._pass.plan(shortest, self.continues.get(mixer, False)), self._config)
+        this_pass = self._pass
+
+        def on_row(arguments: Any, size: int) -> Any:
+            call = MixerCall(mixer, forward, cache_at, arguments, size)
+            if this_pass.layout.store:
+                return this_pass.layout.store.mix(call)
+            can_check = size >= _MIN_CHECKED_TOKENS and not torch.is_inference_mode_enabled()
+            if can_check and mixer not in self.continues:
+                self._check(call)
+            if len(this_pass.layout.runs) == 1:
+                return forward(*arguments[0], **arguments[1])
+            _, shortest = self._memory.get(type(mixer), (0, 0))
+            return run_plan(call, this_pass.plan(shortest, self.continues.get(mixer, False)), self._config)
+
+        return this_pass.layout.on_whole_row(on_row, (args, kwargs))
 
     def _check(self, call: MixerCall) -> None:
         """Runs inside the first pass, since only there does a sharded layer have its weights."""
         kind = type(call.module)
-        problem = problem_with_states(call, self._config)
+        problem = self.find_problem(call, self._config)
         if problem and all(does for each, does in self.continues.items() if type(each) is kind):
             log.warning(
                 "in training, %s computes each branch from the root, since when it starts from a state, %s",

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from paceline._core.models.trees.attention import to_device
 from paceline._core.models.trees.blocks import shared_length
 
 # A mixer takes a single token with its kernel for decoding, which has no backward pass.
@@ -66,12 +67,12 @@ class Plan:
             rows = np.stack([np.pad(each.rows, (0, length - len(each.rows)), "edge") for each in segments])
             tokens, first_places = np.unique(rows, return_index=True)
             is_new = ~is_done[tokens]
-            tensors = (torch.from_numpy(each).to(device) for each in (rows, first_places[is_new]))
+            tensors = (to_device(each, device) for each in (rows, first_places[is_new]))
             self.batches.append(Batch(segments, *tensors))
             is_done[tokens] = True
             done.append(tokens[is_new])
             load += len(segments) * max(length, costs.shortest)
-        self.order = torch.from_numpy(np.concatenate(done).argsort()).to(device)
+        self.order = to_device(np.concatenate(done).argsort(), device)
         """For each token of the row, its place among the wanted tokens of all batches."""
         self.recomputes_leaves = load > limit
 

@@ -23,6 +23,19 @@ def find_mixers(model: Any) -> list[nn.Module]:
     return list(dict.fromkeys(mixers))
 
 
+def expert_stacks(model: Any) -> dict[int, nn.Module]:
+    """By the number of their layer: the modules that go through transformers' interface for experts.
+
+    Each is called with the hidden states, the chosen experts of [tokens, k], and their weights.
+    """
+    return {
+        number: module
+        for number, layer in enumerate(decoder_layers(model))
+        for module in layer.modules()
+        if "is_concatenated" in vars(module)  # set by `use_experts_implementation`
+    }
+
+
 def is_attention(module: nn.Module) -> bool:
     """Whether its own forward pass calls transformers' attention interface."""
     return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names

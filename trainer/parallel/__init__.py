@@ -1,0 +1,1 @@
+"""How ranks share the work: `layout` places them, and each other module is one kind of parallelism."""
