@@ -18,6 +18,7 @@ PROBE_IDS = [5]
 """A prompt that any model takes."""
 URGENT = -1
 """The priority of a check, which goes before every episode's request."""
+ROUTED_EXPERTS_FLAG = "--enable-return-routed-experts"
 
 BACKEND = "paceline"
 EXTENSION = "inference.vllm.extension.Extension"
@@ -43,6 +44,8 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     stop_token_ids: list[int] | None = None
     stop: list[str] | str | None = None
     ignore_eos: bool = False
+    routed_experts_prompt_start: Annotated[int, Meta(ge=0)] = 0
+    """How many of the prompt's tokens to leave out of the reply's `routed_experts`."""
 
 
 class GenerateRequest(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -76,6 +79,8 @@ class Choice(msgspec.Struct, kw_only=True):
     finish_reason: str
     stop_reason: int | str | None = None
     weight_versions: list[VersionSpan] | None = None
+    routed_experts: bytes | None = None
+    """In JSON it is base64. `inference.routed_experts` reads it."""
 
 
 class PromptLogprob(msgspec.Struct):

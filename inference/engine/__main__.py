@@ -27,7 +27,9 @@ async def serve(config: Config, index: int) -> None:
     device = pick_device(0)
     folder, dtype = model_folder(config.model.name), compute_dtype(config.model, device)
     model = load_model(folder, dtype, config.model.max_length).to(device)
-    engine = Engine(model, config.model.max_length, inference.cache_tokens)
+    engine = Engine(
+        model, config.model.max_length, inference.cache_tokens, returns_routing=config.trainer.router_replay
+    )
     runner = web.AppRunner(application(engine, config.model.name), handler_cancellation=True, access_log=None)
     url = await listen(runner, inference.host, inference.port and inference.port + index, "inference.port")
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, engine.call, engine.close)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from inference.engine.cache_choice import set_up
+from inference.engine.caches.routing_cache import RoutingCache
 from inference.engine.sampling import sample
 from inference.engine.sequence import Sequence
 from inference.engine.weights import LiveWeights
@@ -33,7 +34,12 @@ class Engine:
     """A model that generates. One thread owns it; other threads send commands, which run between passes."""
 
     def __init__(
-        self, model: Any, max_length: int, cache_tokens: int | None = None, cache_states: int | None = None
+        self,
+        model: Any,
+        max_length: int,
+        cache_tokens: int | None = None,
+        cache_states: int | None = None,
+        returns_routing: bool = False,
     ) -> None:
         self.model = model
         self.weights = LiveWeights(model)
@@ -46,6 +52,8 @@ class Engine:
         self.generated_tokens = 0
         speed_up_few_rows(model)
         self._executor, self.scheduler = set_up(model, max_length, cache_tokens, cache_states)
+        if returns_routing:
+            self._executor.routing = RoutingCache(model, self.scheduler.tree.capacity)
         self._idle_cores = IdleCores(decoder_layers(model), is_wanted=model.device.type == "cpu")
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._closed = False
@@ -102,6 +110,8 @@ class Engine:
             sequence.prompt_logprobs.append(logits[index_of[row]].float().log_softmax(-1)[token].item())
         drawing = [(sequence, index_of[row]) for sequence, row in batch.sampled]
         for sequence, token, logprob in sample(logits, drawing):
+            if routing := self._executor.routing:
+                sequence.take_routing(routing)
             sequence.append(token, logprob, self.label)
             if sequence.finish_reason:
                 self._end(sequence)

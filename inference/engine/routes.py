@@ -7,6 +7,7 @@ import typing
 import uuid
 
 import msgspec
+import numpy as np
 from aiohttp import web
 
 from inference import protocol
@@ -14,6 +15,7 @@ from inference.engine.engine import Engine
 from inference.engine.metrics import EngineMetrics
 from inference.engine.sequence import Sequence
 from inference.engine.weight_routes import weight_routes
+from inference.routed_experts import encode_routing
 from inference.serving import errors_as_json, json_reply, read_body
 from paceline._core.process.listening import require_bearer_token
 from paceline._core.process.vitals import serve_metrics
@@ -100,6 +102,8 @@ def _problem_with(request: protocol.GenerateRequest, engine: Engine) -> str | No
         return f"{len(prompt)} prompt tokens fill the maximum context length, {engine.max_length}"
     if min(prompt) < 0 or max(prompt) >= engine.vocabulary_size:
         return f"token_ids must be from 0 to {engine.vocabulary_size - 1}"
+    if params.routed_experts_prompt_start > len(prompt):
+        return f"routed_experts_prompt_start must be from 0 to the prompt's length, {len(prompt)}"
     for is_asked, feature in (
         (request.stream, "stream"),
         (params.n != 1, "n other than 1"),
@@ -119,6 +123,7 @@ def _reply(sequence: Sequence) -> protocol.GenerateReply:
         finish_reason=sequence.finish_reason,
         stop_reason=sequence.stop_reason,
         weight_versions=sequence.spans,
+        routed_experts=encode_routing(np.concatenate(sequence.routing)) if sequence.routing else None,
     )
     usage = protocol.Usage(
         prompt_tokens=sequence.prompt_length,

@@ -3,8 +3,12 @@
 import random
 from array import array
 from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
 
 from inference.engine.caches.prefix_tree import Node
+from inference.engine.caches.routing_cache import RoutingCache
 from inference.protocol import FinishReason, GenerateRequest, VersionSpan
 
 
@@ -25,6 +29,8 @@ class Sequence:
         self.logprobs: list[float] = []
         self.prompt_logprobs: list[float] = []
         self.spans: list[VersionSpan] = []
+        self.routing: list[NDArray[Any]] = []
+        """For each sampled token, the experts of the tokens that were new in its input."""
         self.cached_tokens = 0
         self.has_started = False
         self.finish_reason: FinishReason | None = None
@@ -43,6 +49,11 @@ class Sequence:
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1
+
+    def take_routing(self, cache: RoutingCache) -> None:
+        """Call it before each `append`. As in vLLM, what is taken stands if a token is computed again."""
+        first = len(self.tokens) - 1 if self.routing else self.params.routed_experts_prompt_start
+        self.routing.append(cache.read(self.slots[first:]))
 
     def append(self, token: int, logprob: float, label: str) -> None:
         index = len(self.logprobs)

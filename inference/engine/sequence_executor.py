@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from inference.engine.caches.memory import Footprint
+from inference.engine.caches.routing_cache import RoutingCache
 from inference.engine.scheduler import Batch, Segment
 
 ModelCache = dict[str, Any]
@@ -22,6 +23,7 @@ class SequenceExecutor:
         self._longest_step = longest_step
         self._gives_positions = gives_positions
         self.computed_tokens = 0
+        self.routing: RoutingCache | None = None
 
     def logits(self, batch: Batch, wanted: list[int]) -> Tensor:
         counts = [sum(row in segment.rows for row in wanted) for segment in batch.segments.values()]
@@ -58,6 +60,8 @@ class SequenceExecutor:
         elif not sequence.logprobs:
             sequence.cached_tokens = 0
         logits, segment.state = self._forward(sequence.tokens[: segment.length], first, cache, count)
+        if self.routing:
+            self.routing.store(sequence.slots[first : segment.length])
         return logits
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from inference.engine.caches.kv_cache import KVCache
 from inference.engine.caches.memory import Budget, Footprint
+from inference.engine.caches.routing_cache import RoutingCache
 from inference.engine.scheduler import Batch
 from inference.engine.state_pool import StatePool
 from paceline._core.models.trees.attention import tree_logits
@@ -23,17 +24,20 @@ class TreeExecutor:
         self.exchange = self._keys.exchange
         self.mix = self._states.mix
         self.computed_tokens = 0
+        self.routing: RoutingCache | None = None
 
     def logits(self, batch: Batch, wanted: list[int]) -> Tensor:
-        device = self._model.device
-        self._keys.begin_pass(torch.tensor([node.slot for node in batch.rows], device=device))
+        device, slots = self._model.device, [node.slot for node in batch.rows]
+        self._keys.begin_pass(torch.tensor(slots, device=device))
         self._states.begin_pass(batch.segments.values(), device)
         layout = tree_layout(batch.runs, device, self)
         self.computed_tokens += len(batch.rows)
         token_ids = torch.tensor([node.token for node in batch.rows], device=device)
-        return tree_logits(
-            self._model, token_ids, layout, torch.tensor(wanted, dtype=torch.long, device=device)
-        )
+        rows = torch.tensor(wanted, dtype=torch.long, device=device)
+        logits = tree_logits(self._model, token_ids, layout, rows)
+        if self.routing:
+            self.routing.store(slots)
+        return logits
 
     def release(self, state: int) -> None:
         self._states.release(state)

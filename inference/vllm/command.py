@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import yaml
 
-from inference.protocol import EXTENSION_FLAGS
+from inference.protocol import EXTENSION_FLAGS, ROUTED_EXPERTS_FLAG
 from inference.vllm import memory
 from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
@@ -69,6 +69,8 @@ def serve_arguments(config: Config, port: int, memory_share: float | None, folde
     flags = [str(word) for pair in settings.items() for word in pair]
     switches = ["--enable-scale-out", "--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
     switches.append("--language-model-only")  # prompts have no images, so a wrapper's towers would be idle
+    if config.trainer.router_replay:
+        switches.append(ROUTED_EXPERTS_FLAG)
     return ["serve", str(folder), *flags, *switches, *others]
 
 

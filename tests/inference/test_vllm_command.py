@@ -95,3 +95,10 @@ def test_a_config_file_counts_before_our_defaults_and_after_the_users_flags(flag
 def test_a_bad_value_names_its_flag(flags, args):
     with pytest.raises(FatalError, match=f"inference.vllm.args: argument {args[0]}"):
         flags(*args)
+
+
+@pytest.mark.parametrize("router_replay", [False, True])
+def test_router_replay_asks_for_the_routed_experts(tiny_model, router_replay):
+    tables = {"run": {"dir": "-"}, "model": {"name": "m"}, "trainer": {"router_replay": router_replay}}
+    words = serve_arguments(msgspec.convert(tables, Config), 8000, None, tiny_model)
+    assert ("--enable-return-routed-experts" in words) == router_replay

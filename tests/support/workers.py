@@ -27,9 +27,9 @@ async def serving(app):
 
 @contextlib.asynccontextmanager
 async def embedded_worker(
-    folder, max_length=2048, cache_tokens=16384, middleware=None, dtype=torch.float32, device="cpu"
+    folder, max_length=2048, cache_tokens=16384, middleware=None, dtype=torch.float32, device="cpu", **options
 ):
-    engine = Engine(load_model(folder, dtype).to(device), max_length, cache_tokens)
+    engine = Engine(load_model(folder, dtype).to(device), max_length, cache_tokens, **options)
     thread = threading.Thread(target=engine.loop, daemon=True)
     thread.start()
     app = application(engine, str(folder))
