@@ -82,4 +82,5 @@ def _turn(turn: Turn, prompt: bytes) -> dict[str, Any]:
         "versions": ints(turn.versions).tolist(),
         "turn_s": turn.model_s + turn.env_s,
     }
-    return {name: value for name, value in asdict(turn).items() if name != "new_prompt_ids"} | expanded
+    left_out = ("new_prompt_ids", "arrays")
+    return {name: value for name, value in asdict(turn).items() if name not in left_out} | expanded

@@ -55,7 +55,7 @@ class Daemon:
         self._config, self._folder = config, folder
         self._wake = asyncio.Event()
         self._events = Events()
-        self._payloads: dict[int, bytes] = {}
+        self._payloads: list[messages.Finished] = []
         self._http = http_session()
         self._store = RunStore(folder)
         self._cleanup = BackgroundJob()  # a large version may take minutes to delete
@@ -108,6 +108,7 @@ class Daemon:
         finally:
             await self._fleet.release()
             await self._http.close()
+        await self._remove_old_arrays()  # the last checkpoint comes after the last step
         await self._with_heartbeat(self._store.close())
         await self._with_heartbeat(self._cleanup.finished())
         await self._write_status(Status(state=final_state, step=self._status.step))
@@ -142,7 +143,7 @@ class Daemon:
 
     async def _next_plan(self, planning: Planning, admits_groups: bool) -> Plan:
         events, self._events = self._events, Events()
-        payloads, self._payloads = self._payloads, {}
+        payloads, self._payloads = self._payloads, []
         events.is_paused = self._requests.is_paused
         if admits_groups:
             events.serving = self._fleet.admission_version if self._config.samples_for_itself else 0
@@ -178,7 +179,13 @@ class Daemon:
             in_use = {*plan.leases, *self._fleet.versions_in_use}
             held = set() if plan.done else self._fleet.versions_held
             self._cleanup.start(remove_old_versions, self._folder, plan.version, in_use, held)
+        if has_moved_on:
+            await self._remove_old_arrays()
         self._health.give_up_if_all_fails(plan)
+
+    async def _remove_old_arrays(self) -> None:
+        if self._config.train.envs:  # an eval alone may have another config than the run
+            await self._with_heartbeat(self._store.remove_old_arrays(self._config.trainer.keep_checkpoints))
 
     def _play(self, group: Group) -> None:
         self._outages.note_start(group, time.monotonic())
@@ -201,7 +208,7 @@ class Daemon:
             return
         del self._playing[group.id]
         self._events.finished[group.id] = message.summary
-        self._payloads[group.id] = message.record
+        self._payloads.append(message)
         self._metrics.episodes.count(group.split, group.env, message.summary, message.metrics)
         if late := message.metrics.stops.get("timeout"):
             log.warning("%d episodes of %s ran out of time, in group %d", late, group.env, group.id)

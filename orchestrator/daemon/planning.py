@@ -5,6 +5,8 @@ What the ledger names is on disk first: a group's payload before its result, a v
 
 import time
 
+import msgspec
+
 from orchestrator.daemon.schedule.planner import Events, Plan, Planner
 from orchestrator.results.evals.definitions import Definitions
 from orchestrator.results.evals.reuse import review_evals
@@ -12,7 +14,7 @@ from orchestrator.results.ledger import journal
 from orchestrator.results.ledger.ledger import Ledger
 from orchestrator.results.resuming import record
 from orchestrator.results.resuming.waiting_groups import review_waiting_groups
-from orchestrator.runner.messages import EnvInfo
+from orchestrator.runner.messages import EnvInfo, Finished
 from paceline._core.config.schema import Config
 from paceline._core.runfolder import files
 from paceline._core.runfolder.layout import RunFolder
@@ -38,10 +40,10 @@ class Planning:
         self.planner = Planner(config, ledger, sizes, lambda: time.time() - created_at, repeats)
 
     def advance(
-        self, events: Events, payloads: dict[int, bytes], announced: int, changes: tuple[Change, ...]
+        self, events: Events, payloads: list[Finished], announced: int, changes: tuple[Change, ...]
     ) -> Plan:
         """`announced` is the trainer's newest version, and `changes` all that `paceline set` has made."""
-        files.write_all_atomically({self._folder.group(each): data for each, data in payloads.items()})
+        self._write(payloads)
         events.published = self._new_results(self.planner.version, announced)
         if events.published and not self._config_is_recorded:
             self._config_is_recorded = record.record_if_trained(self._folder)
@@ -53,6 +55,14 @@ class Planning:
         journal.append(self._folder.metrics, plan.steps)
         journal.append(self._folder.evals, plan.evals)
         return plan
+
+    def _write(self, payloads: list[Finished]) -> None:
+        contents = {}
+        for each in payloads:
+            contents[self._folder.group(each.group_id)] = each.record
+            if each.arrays:
+                contents[self._folder.group_arrays(each.group_id)] = msgspec.msgpack.encode(each.arrays)
+        files.write_all_atomically(contents)
 
     def _new_results(self, recorded: int, announced: int) -> dict[int, StepResult]:
         """Never asks for a version that may not exist yet, since NFS would cache the failed lookup."""

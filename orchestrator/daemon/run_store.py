@@ -3,6 +3,7 @@
 import msgspec
 
 from orchestrator.results.ledger import journal
+from orchestrator.results.ledger.array_files import obsolete_array_files, read_arrays, remove_files
 from orchestrator.results.ledger.group import Group
 from orchestrator.results.ledger.ledger import Ledger
 from orchestrator.results.ledger.payloads import read_record
@@ -10,6 +11,7 @@ from orchestrator.runner.samples import samples_of
 from paceline._core import wire
 from paceline._core.errors import FatalError
 from paceline._core.process.background import BackgroundJob
+from paceline._core.records import GroupRecord, attach_arrays
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import newest_version, read_manifest
 
@@ -20,6 +22,7 @@ class RunStore:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self.thread = BackgroundJob()
+        self._cleanup = BackgroundJob()
 
     async def open(self) -> int:
         """Returns the last finished step."""
@@ -27,6 +30,12 @@ class RunStore:
 
     async def close(self) -> None:
         await self.thread.call(self.ledger.close)
+        await self._cleanup.finished()
+
+    async def remove_old_arrays(self, keep_checkpoints: int) -> None:
+        """Starts to delete the per-token arrays of the steps that can no longer be replayed."""
+        if paths := await self.thread.call(obsolete_array_files, self._folder, self.ledger, keep_checkpoints):
+            self._cleanup.start(remove_files, paths)
 
     async def stream_item(self, position: wire.Position) -> tuple[bytes, wire.Position] | None:
         """The trainer's message at `position`, and the position after it. None if there is none yet."""
@@ -53,12 +62,18 @@ class RunStore:
     def _stream_item(self, position: wire.Position) -> tuple[bytes, wire.Position] | None:
         item: wire.StreamItem
         if group := self.ledger.group_at(position.step, position.index):
-            item = wire.GroupSamples(position, samples_of(read_record(self._folder, group.id)))
+            item = wire.GroupSamples(position, samples_of(self._record_with_arrays(group.id)))
         elif position.step <= self.ledger.sealed_steps():
             item = wire.EndOfBatch(position, self._earlier_lr(position.step))
         else:
             return None
         return msgspec.msgpack.encode(item), item.following
+
+    def _record_with_arrays(self, group_id: int) -> GroupRecord:
+        record = read_record(self._folder, group_id)
+        if record.has_array_file and (arrays := read_arrays(self._folder, group_id)):
+            attach_arrays(record, arrays)
+        return record
 
     def _earlier_lr(self, step: int) -> float | None:
         if line := self.ledger.step_line(step):

@@ -4,7 +4,7 @@ import msgspec
 
 from orchestrator.results.evals.fingerprint import EnvFingerprint
 from orchestrator.runner.metrics import GroupMetrics, RunnerVitals
-from paceline._core.records import GroupSummary
+from paceline._core.records import GroupArrays, GroupSummary
 from paceline._core.task import Split
 
 
@@ -51,6 +51,8 @@ class Finished(msgspec.Struct, tag=True):
     record: bytes
     """An encoded `GroupRecord`, which the daemon stores without reading."""
     metrics: GroupMetrics = msgspec.field(default_factory=GroupMetrics)
+    arrays: GroupArrays = []
+    """Apart from the record, as they may be a hundred times its size."""
 
 
 class WorkerFailing(msgspec.Struct, tag=True):

@@ -20,7 +20,7 @@ from paceline._core.config.schema import Config
 from paceline._core.config.secrets import scrubbed
 from paceline._core.process.children import LAUNCH_VARIABLE
 from paceline._core.process.framing import Channel
-from paceline._core.records import encode_record
+from paceline._core.records import detach_arrays, encode_record
 from paceline._core.runfolder.continuity import check_tasks
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import register
@@ -95,5 +95,8 @@ class Runner:
         for episode in record.episodes:
             episode.error = episode.error and scrubbed(episode.error)
         summary = summarize_group(record, job.split, self._config)
-        finished = messages.Finished(job.group_id, summary, encode_record(record), group_metrics(record))
+        arrays = detach_arrays(record)
+        finished = messages.Finished(
+            job.group_id, summary, encode_record(record), group_metrics(record), arrays
+        )
         self._channel.send(finished)

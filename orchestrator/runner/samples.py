@@ -1,9 +1,11 @@
 """Builds the trainer's samples from a group's episodes."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from paceline._core.arrays import count, pack_floats, pack_ints
-from paceline._core.records import EpisodeRecord, GroupRecord, prompt_ids
+from paceline._core.arrays import TokenArray, count, pack_floats, pack_ints
+from paceline._core.records import EpisodeRecord, GroupRecord, Turn, prompt_ids
 from paceline._core.wire import Sample
 
 
@@ -42,6 +44,18 @@ def _branches(episode: EpisodeRecord) -> list[Sample]:
                 temperatures=temperatures,
                 advantage=episode.advantage,
                 episode_tokens=episode_tokens,
+                arrays=_arrays_through(turns, last),
             )
         )
     return samples
+
+
+def _arrays_through(turns: list[Turn], last: int) -> dict[str, TokenArray]:
+    """By name, the arrays of a turn and its ancestors, laid end to end."""
+    pieces = defaultdict(list)
+    index: int | None = last
+    while index is not None:
+        for name, array in turns[index].arrays.items():
+            pieces[name].append(array.values)
+        index = turns[index].parent
+    return {name: TokenArray.of(np.concatenate(values[::-1])) for name, values in pieces.items()}

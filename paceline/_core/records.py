@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from paceline._core.arrays import TokenArray
 from paceline._core.reply import Message, Reply
 
 ChatPath = Literal["renderer", "endpoint"]
@@ -42,6 +43,8 @@ class Turn(msgspec.Struct, kw_only=True):
     session_id: str | None = None
     """As an agent gave it to the gateway."""
     outside: OutsideTurn | None = None
+    arrays: dict[str, TokenArray] = {}
+    """Per-token arrays. Each goes on where the ancestors' of that name end, or else from the first token."""
 
 
 class Timing(msgspec.Struct, kw_only=True):
@@ -87,6 +90,8 @@ class GroupRecord(msgspec.Struct, kw_only=True):
     episodes: list[EpisodeRecord] = []
     drop_reason: str | None = None
     """Why the group must not be trained on."""
+    has_array_file: bool = False
+    """Whether its turns' arrays were moved to a file of their own, which is kept while a step may need it."""
 
 
 class GroupSummary(msgspec.Struct, kw_only=True):
@@ -103,6 +108,28 @@ class GroupSummary(msgspec.Struct, kw_only=True):
     """The sum of the versions of all sampled tokens."""
     timing: Timing | None = None
     """The episodes' mean."""
+
+
+GroupArrays = list[list[dict[str, TokenArray]]]
+"""`Turn.arrays`, by episode and turn."""
+
+
+def detach_arrays(record: GroupRecord) -> GroupArrays:
+    """Takes the arrays out of the turns. Returns those that can be trained on: an empty list if none."""
+    arrays: GroupArrays = []
+    for episode in record.episodes:
+        is_trained = episode.advantage is not None and not record.drop_reason
+        arrays.append([turn.arrays if is_trained else {} for turn in episode.turns])
+        for turn in episode.turns:
+            turn.arrays = {}
+    record.has_array_file = any(map(any, arrays))
+    return arrays if record.has_array_file else []
+
+
+def attach_arrays(record: GroupRecord, arrays: GroupArrays) -> None:
+    for episode, of_episode in zip(record.episodes, arrays, strict=True):
+        for turn, of_turn in zip(episode.turns, of_episode, strict=True):
+            turn.arrays = of_turn
 
 
 def encode_record(record: GroupRecord) -> bytes:

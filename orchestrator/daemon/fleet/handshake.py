@@ -1,5 +1,6 @@
 """Checks that a worker suits this run. Each refusal names the flag that fixes it."""
 
+import asyncio
 import shlex
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from inference.protocol import (
     RankFacts,
     SamplingParams,
 )
+from inference.routed_experts import BadRouting
+from orchestrator.daemon.fleet.routing_check import RoutingCheck
 from orchestrator.runner.client.labels import RELEASED, belongs_to
 from paceline._core.config.schema import Config
 
@@ -32,6 +35,8 @@ class HandshakeResult:
     ranks: list[RankFacts]
     """Empty for a vLLM without our extension."""
     gets_patches: bool = False
+    routing: RoutingCheck | None = None
+    """For `check_sampling`, as it takes a reply."""
 
 
 async def handshake(client: WorkerClient, config: Config, run_id: str) -> HandshakeResult:
@@ -76,10 +81,13 @@ async def handshake(client: WorkerClient, config: Config, run_id: str) -> Handsh
             f"{worker} holds quantized weights, which training cannot update; "
             "start it with `paceline worker`, which gives vLLM a dequantized copy"
         )
-    return HandshakeResult(found == INITIAL_LABEL and not await client.is_paused(), ranks, gets_patches)
+    is_untouched = found == INITIAL_LABEL and not await client.is_paused()
+    return HandshakeResult(
+        is_untouched, ranks, gets_patches, await asyncio.to_thread(RoutingCheck.of, config)
+    )
 
 
-async def check_sampling(client: WorkerClient) -> None:
+async def check_sampling(client: WorkerClient, routing: RoutingCheck | None = None) -> None:
     """Needs sound weights. With `top_k` = 1 a token's logprob is 0, unless the worker's logprobs are raw."""
     worker, logprobs = f"the worker at {client.url}", []
     for temperature in (0.0, 1.0):
@@ -96,6 +104,11 @@ async def check_sampling(client: WorkerClient) -> None:
             f"{worker} gives logprobs from before temperature; "
             "start it with --logprobs-mode processed_logprobs"
         )
+    if routing:
+        try:
+            routing.check(choice)
+        except BadRouting as error:
+            raise IncompatibleWorker(f"{worker} {error}") from None
 
 
 async def _call_route(call: Awaitable[T], client: WorkerClient, remedy: str) -> T:

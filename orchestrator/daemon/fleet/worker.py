@@ -10,6 +10,7 @@ from inference.client import PatchRefused, RequestRefused, WorkerClient, WorkerF
 from inference.protocol import INITIAL_LABEL, RankFacts
 from orchestrator.daemon.fleet.chains import PATCHES_AT_ONCE, Chains, OutOfReach, Route
 from orchestrator.daemon.fleet.handshake import HandshakeResult, check_sampling
+from orchestrator.daemon.fleet.routing_check import RoutingCheck
 from orchestrator.daemon.fleet.transports import Load, NoSender, Transport
 from orchestrator.daemon.fleet.version_checks import VersionChecks, WrongWeights
 from orchestrator.runner.client.labels import RELEASED, claim, label
@@ -47,13 +48,15 @@ class Worker:
         self._is_ours = False
         self._digest: str | None = None
         self._checks = VersionChecks(client)
+        self._routing: RoutingCheck | None = None
 
     async def register(self, found: HandshakeResult, version: int) -> None:
         """Claims a worker whose weights are unknown for this run, and brings it to `version`."""
         self.loading = version
+        self._routing = found.routing
         try:
             if found.is_untouched:
-                await check_sampling(self.client)
+                await check_sampling(self.client, self._routing)
                 self._digest = None
                 self._checks.forget()
             elif found.ranks and found.ranks[0]["takes_broadcast"]:
@@ -67,7 +70,7 @@ class Worker:
                 await self.client.set_label(claim(self._run_id))
                 await self._update(version)
             if not found.is_untouched:
-                await check_sampling(self.client)
+                await check_sampling(self.client, self._routing)
             self.version = version
         finally:
             self.loading = self.loading_from = None
@@ -88,7 +91,7 @@ class Worker:
             raise WrongWeights(f"{self.client.url} now has the weights {found!r}")
         if self.is_suspect:
             self.is_suspect = False
-            await check_sampling(self.client)
+            await check_sampling(self.client, self._routing)
 
     async def release(self) -> None:
         """Lets another run use it."""

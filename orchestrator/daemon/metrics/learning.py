@@ -22,6 +22,7 @@ _STEP_GAUGES = {
     "grad_norm": ("grad_norm", "Gradient norm before clipping"),
     "learning_rate": ("lr", "Learning rate"),
     "mismatch": ("mismatch", "KL estimate between sampler and trainer"),
+    "rerouted_share": ("rerouted_share", "Share of tokens that router replay sent to other experts"),
     "entropy": ("entropy", "Mean entropy of the trained tokens"),
     "clipped_share": ("clipped_share", "Share of tokens that the loss clipped or masked"),
     "tokens_per_s": ("tokens_per_s", "Sample tokens per second of the trainer's time"),

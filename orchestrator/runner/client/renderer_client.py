@@ -7,6 +7,7 @@ Workers never see text, and a later prompt extends the sampled ids, so what was 
 import datetime
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from msgspec.structs import replace
 
 from inference.client import RequestRefused, WorkerUnavailable
@@ -14,7 +15,7 @@ from orchestrator.runner.client.endpoint_chat import EndpointChat
 from orchestrator.runner.client.rendering import PolicyModels, template_args_of
 from orchestrator.runner.client.router import GroupAffinity, Router, Sampled
 from orchestrator.runner.client.session import ChatClient, ModelFailed, Session, SessionConfig, TurnOptions
-from paceline._core.arrays import ints, pack_floats, pack_ints
+from paceline._core.arrays import ROUTED_EXPERTS, TokenArray, ints, pack_floats, pack_ints
 from paceline._core.config.schema import Config, EndpointConfig, EnvConfig, EvalEnvConfig
 from paceline._core.http_session import http_session
 from paceline._core.records import Turn
@@ -73,14 +74,22 @@ class RendererClient:
             return replace(env.endpoint, model=env.endpoint.model or self.config.model.name)
         return None
 
-    async def sample(self, prompt: list[int], options: TurnOptions, affinity: GroupAffinity) -> Sampled:
+    async def sample(
+        self,
+        prompt: list[int],
+        options: TurnOptions,
+        affinity: GroupAffinity,
+        routing_start: int | None = None,
+    ) -> Sampled:
         """Have a worker continue `prompt`, as far as the options and the context allow."""
         room = self.config.model.max_length - len(prompt)
         if room <= 0:
             raise _context_limit(self.config, str(len(prompt)))
         sampling = replace(options.sampling, max_tokens=min(room, options.sampling.max_tokens or room))
         try:
-            return await self.router.generate(prompt, options._replace(sampling=sampling), affinity)
+            return await self.router.generate(
+                prompt, options._replace(sampling=sampling), affinity, routing_start
+            )
         except (WorkerUnavailable, RequestRefused) as error:
             raise ModelFailed(str(error)) from error
 
@@ -91,6 +100,8 @@ class RenderedChat:
     def __init__(self, client: RendererClient, renderer: Renderer, affinity: GroupAffinity) -> None:
         self._client, self._renderer, self._affinity = client, renderer, affinity
         self._conversation = Conversation(renderer, affinity.openings, client.config.model.max_length)
+        self._routed_tokens: list[int] = []
+        """For each turn, how many tokens it and its ancestors have the routing of."""
 
     async def answer(
         self, messages: Sequence[Message], tools: list[ToolSchema] | None, options: TurnOptions
@@ -101,7 +112,11 @@ class RenderedChat:
             prompt = self._conversation.prompt(messages, tools)
         except FarTooLong:
             raise _context_limit(config, f"more than {config.model.max_length}") from None
-        sampled = await self._client.sample(prompt.ids, options, self._affinity)
+        routed = 0 if prompt.parent is None else self._routed_tokens[prompt.parent]
+        routing_start = routed if config.trainer.router_replay and options.is_trained else None
+        sampled = await self._client.sample(prompt.ids, options, self._affinity, routing_start)
+        reply = self._conversation.finish(prompt, sampled.token_ids)
+        self._routed_tokens.append(routed + sum(map(len, sampled.routing)))
         return Turn(
             parent=prompt.parent,
             new_prompt_ids=pack_ints(prompt.ids[prompt.shared :]),
@@ -109,7 +124,10 @@ class RenderedChat:
             logprobs=pack_floats(sampled.logprobs),
             versions=pack_ints(sampled.versions),
             temperature=options.sampling.temperature,
-            reply=self._conversation.finish(prompt, sampled.token_ids),
+            reply=reply,
+            arrays={ROUTED_EXPERTS: TokenArray.of(np.concatenate(sampled.routing))}
+            if sampled.routing
+            else {},
         )
 
     def full_text(self, turn: Turn) -> str:

@@ -10,11 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import aiohttp
+from numpy.typing import NDArray
 
 from inference.client import WorkerClient, WorkerUnavailable
 from inference.protocol import PROBE_IDS, Choice, GenerateRequest, SamplingParams
+from inference.routed_experts import BadRouting, read_routing
 from orchestrator.runner.client.deadline import EpisodeDeadline
 from orchestrator.runner.client.labels import version_of
 from orchestrator.runner.client.liveness import LivenessProbe
@@ -44,9 +47,13 @@ class GroupAffinity:
 
 @dataclass
 class Sampled:
+    """A reply's tokens so far, from one request or several."""
+
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routing: list[NDArray[Any]] = field(default_factory=list)
+    """If asked for, the routed experts from each request, which follow each other."""
 
 
 class Router:
@@ -78,14 +85,28 @@ class Router:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def generate(self, prompt: list[int], options: TurnOptions, affinity: GroupAffinity) -> Sampled:
-        """The options' `max_tokens` must be set, and fit in the context."""
-        sampling, seed, deadline = options
+    async def generate(
+        self,
+        prompt: list[int],
+        options: TurnOptions,
+        affinity: GroupAffinity,
+        routing_start: int | None = None,
+    ) -> Sampled:
+        """The options' `max_tokens` must be set, and fit in the context.
+
+        With `routing_start`, the result has the routed experts from that token of the prompt on.
+        """
+        sampling, seed, deadline = options.sampling, options.seed, options.deadline
         assert sampling.max_tokens
         sampled, delays = Sampled(), iter(_RETRY_DELAYS_S)
         while True:
             url = await self._worker_for(affinity, deadline)
             done = len(sampled.token_ids)
+            token_ids = prompt + sampled.token_ids if done else prompt  # a long prompt is slow to copy
+            # A worker that reports routing does so for every request, but the prompt's can be left out.
+            skipped = (
+                len(token_ids) if routing_start is None else routing_start + sum(map(len, sampled.routing))
+            )
             params = SamplingParams(
                 max_tokens=sampling.max_tokens - done,
                 temperature=sampling.temperature,
@@ -94,15 +115,17 @@ class Router:
                 seed=derive_seed(seed, done),
                 logprobs=0,
                 stop_token_ids=self._stop_ids,
+                routed_experts_prompt_start=skipped,
             )
-            token_ids = prompt + sampled.token_ids if done else prompt  # a long prompt is slow to copy
             sent_at = time.monotonic()
             try:
                 with deadline.checking_for_faults(
                     functools.partial(self._liveness[url].seconds_lost, sent_at)
                 ):
                     choice = await self._request(url, token_ids, params)
+                routing = [] if routing_start is None else _routing_in(choice, len(token_ids) - skipped, url)
                 self._append(choice, sampled, affinity, url)
+                sampled.routing += routing
                 if choice.finish_reason != "abort" or len(sampled.token_ids) >= sampling.max_tokens:
                     return sampled
             except WorkerUnavailable as error:
@@ -193,3 +216,12 @@ class Router:
         sampled.token_ids += choice.token_ids
         sampled.logprobs += logprobs
         sampled.versions += versions
+
+
+def _routing_in(choice: Choice, prompt_tokens: int, url: str) -> list[NDArray[Any]]:
+    if not choice.token_ids:  # aborted before its first token
+        return []
+    try:
+        return [read_routing(choice, prompt_tokens + len(choice.token_ids) - 1)]
+    except BadRouting as error:
+        raise WorkerUnavailable(f"{url} {error}") from None

@@ -36,6 +36,7 @@ class TurnOptions(NamedTuple):
     sampling: Sampling
     seed: int
     deadline: EpisodeDeadline
+    is_trained: bool = False
 
 
 class ChatClient(Protocol):
@@ -172,7 +173,7 @@ class Session:
         self._chats_begun += 1
         seed = derive_seed(self._seed, self._chats_begun) if seed is None else seed
         asked = list(messages) if on_reply else ()  # a chat beside this one may add to the same list
-        turn = await self._answer(messages, tools, TurnOptions(sampling, seed, self.deadline))
+        turn = await self._answer(messages, tools, TurnOptions(sampling, seed, self.deadline, trained))
 
         now = time.perf_counter()
         turn.trained, turn.hook, turn.model_s = trained, hook, now - started

@@ -48,6 +48,7 @@ class RunFolder:
         self.faults = self.path / "faults.jsonl"
         self.fingerprints = self.path / "fingerprints"
         self.groups = self.path / "groups"
+        self.arrays = self.path / "token-arrays"
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -56,6 +57,9 @@ class RunFolder:
 
     def group(self, group_id: int) -> Path:
         return self.groups / f"{group_id // _GROUPS_PER_FOLDER:06d}" / f"{group_id}.msgpack"
+
+    def group_arrays(self, group_id: int) -> Path:
+        return self.arrays / f"{group_id}.msgpack"
 
     def version(self, version: int) -> Path:
         return self.weights / f"{version:06d}"

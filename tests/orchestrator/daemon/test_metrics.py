@@ -35,6 +35,7 @@ from trainer.metrics import TrainerMetrics
 RELEASED = """
     step workers_serving runners_ready stalled groups_playing eval_score eval_version step_reward step_loss
     step_grad_norm step_mismatch step_entropy step_clipped_share step_tokens_per_s step_mfu step_memory_gib
+    step_rerouted_share
     step_staleness_max step_train_seconds update_pause_seconds_sum update_delay_seconds_count
     groups_lost_total groups_total episodes_total episode_errors_total sampled_tokens_total
     malformed_tool_calls_total restarts_total
