@@ -30,9 +30,9 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "8B": Job(4, 1, 32_768, 64, 150, 3500, 7318, Costs(6 * 7.6e9, 12 * 36 * 4096)),
-    "30B-A3B": Job(16, 1, 32_768, 32, 1500, 12_000, 32_768, Costs(6 * 3.0e9, 12 * 48 * 4096)),
-    "GLM-4.5-Air": Job(64, 8, 131_072, 32, 3000, 35_000, 131_072, Costs(6 * 12.8e9, 12 * 46 * 12_288)),
+    "8B": Job(4, 1, 42_424, 64, 150, 3500, 7318, Costs(6 * 7.6e9, 12 * 36 * 4096)),
+    "30B-A3B": Job(16, 1, 52_695, 32, 1500, 12_000, 32_768, Costs(6 * 3.0e9, 12 * 48 * 4096)),
+    "GLM-4.5-Air": Job(64, 8, 171_248, 32, 3000, 35_000, 131_072, Costs(6 * 12.8e9, 12 * 46 * 12_288)),
 }
 
 
@@ -77,8 +77,8 @@ def simulate(job, make_rounds):
         least += sum(cost(job, group) for group in groups)
         count, early = count + len(rounds), early + before_the_end
     return (
-        f"busy {work / spent:.0%}, or {least / spent:.0%} without repeated prompts; {count / STEPS:.1f} rounds a step, "
-        f"{early / STEPS:.1f} of them early; planned in {seconds / STEPS:.2f} s"
+        f"busy {work / spent:.1%}, or {least / spent:.1%} without repeated prompts; {count / STEPS:.1f} "
+        f"rounds a step, {early / STEPS:.1f} of them early; planned in {seconds / STEPS:.2f} s"
     )
 
 

@@ -69,7 +69,7 @@ class Checkpoints(BackgroundJob):
         self._group = ranks.new_waiting_group()  # its collectives run beside the step's
 
     def newest_intact(self) -> int:
-        """Returns the step of the newest checkpoint whose files are all there, or 0. `load` checks the bytes."""
+        """Returns the step of the newest checkpoint with all its files, or 0. `load` checks the bytes."""
         step = 0
         if self._ranks.is_first:
             while (step := newest_checkpoint(self._folder)) and _lacks_data(self._folder.checkpoint(step)):

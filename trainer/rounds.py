@@ -50,7 +50,7 @@ def commands(
     interruption: Callable[[], Interruption | None],
     replay_until: int = 0,
 ) -> Iterator[Command]:
-    """A round starts as soon as it is full and even, so training overlaps the wait for a step's last groups."""
+    """A round starts once it is full and even, so training overlaps the wait for a step's last groups."""
     pending: list[Sample] = []
     while True:
         if command := interruption():

@@ -93,7 +93,7 @@ def first_step(case, config):
         accumulate(learner, case)
         learner.step(1e-3)
     accumulate(learner, case)
-    result = asdict(learner.finish_gradients()[0])
+    result = {key: each for key, each in asdict(learner.finish_gradients()[0]).items() if each is not None}
     named = learner.policy.model.named_parameters()
     return learner, {
         "result": result,
@@ -102,9 +102,11 @@ def first_step(case, config):
 
 
 def run(name, scratch):
-    """Also publishes a whole version and a patch, and saves a checkpoint and loads it under another layout."""
+    """Also publishes a whole version and a patch, and loads its checkpoint under another layout."""
     case, ranks = CASES[name], one_rank()
     config = config_of(scratch / case.family, scratch / name, deltas=True, **case.settings | case.layout)
+    if ranks.is_first:
+        RunFolder(config.run.dir).claim(config)
     learner, outcome = first_step(case, config)
     publisher = Publisher(learner.policy, config, ranks, lambda version: None)
     for version in (1, 2):

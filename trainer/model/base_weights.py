@@ -31,7 +31,7 @@ class BaseWeights:
         return self.layout.fill(name, tensor, self._files)
 
     def read_rows(self, name: str, whole: Tensor, rows: range, out: Tensor) -> None:
-        """Copies some rows of a live tensor to `out`. It reads no others, if the checkpoint's layout allows."""
+        """Copies some rows of a live tensor to `out`. It reads no others, if the checkpoint allows."""
         row = whole.shape[1:].numel()
         start, end = rows.start * row, rows.stop * row
         windows = {} if name in self._defaults else self.layout.windows(name)

@@ -3,7 +3,6 @@
 On a B200, `grouped_mm` leaves whatever was in memory there (https://github.com/pytorch/pytorch/issues/172439).
 """
 
-import copy
 import functools
 from typing import Any
 
@@ -43,7 +42,9 @@ def _guarded_forward(
     # Some routers have indices past the last expert, for tokens that skip the layer.
     chosen = top_k_index.flatten().long().clamp(max=count)
     has_tokens = chosen.new_zeros(count + 1, dtype=torch.bool).index_fill_(0, chosen, True)
-    guarded = copy.copy(experts)  # shallow, so the module keeps the parameters that FSDP gave it
+    # A shallow copy, so the module keeps the parameters that FSDP gave it. FSDP's classes refuse `copy`.
+    guarded = object.__new__(type(experts))
+    vars(guarded).update(vars(experts))
     guarded.num_experts = count
     weights = {name: local(each) for name, each in experts._parameters.items()}
     guarded._parameters = {

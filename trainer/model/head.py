@@ -17,7 +17,7 @@ Scores = tuple[Tensor, Tensor]
 """For each loss token: its logprob at the temperature that it was drawn at, and the entropy there."""
 
 _CHUNK_LOGITS = 1 << 27
-_BLOCK_LOGITS = {"cpu": 1 << 17, "cuda": 1 << 25}  # on a CPU, a block stays in the cache
+BLOCK_LOGITS = {"cpu": 1 << 17, "cuda": 1 << 25}  # on a CPU, a block stays in the cache
 
 
 def logprobs_from_logits(logits: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor) -> Scores:
@@ -35,7 +35,7 @@ class _Logprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor) -> Scores:
-        odds, step = torch.empty_like(logits), max(1, _BLOCK_LOGITS[logits.device.type] // logits.shape[1])
+        odds, step = torch.empty_like(logits), max(1, BLOCK_LOGITS[logits.device.type] // logits.shape[1])
         found = []
         for block, own_odds, divisor in zip(
             logits.split(step), odds.split(step), temperatures.split(step), strict=True

@@ -36,7 +36,8 @@ class Room:
             state += sum(local(each).numel() for each in model.parameters()) * dtype.itemsize
         self._state_bytes = 0 if config.cpu_offload else state
         in_layers = [self._gathered_weights(each) for each in layers]
-        gathered = max(in_layers, default=0) + self._gathered_weights(model) - sum(in_layers)
+        outside = self._gathered_weights(model) - sum(in_layers)
+        gathered = max(in_layers, default=0) + outside // 2  # the embedding and the head are gathered once
         self._fixed_bytes = gathered * _BYTES_PER_GATHERED_WEIGHT + _HEAD_BYTES
         shape = widest_layer(model)
         layer_bytes, input_bytes = (
@@ -48,7 +49,8 @@ class Room:
         self._kept_per_token = shape.num_hidden_layers * layer_bytes + mixer_bytes
         one_layer = layer_bytes + (mixer_bytes // len(mixers.modules) if mixers and mixer_bytes else 0)
         inputs = 0 if config.offload_activations else shape.num_hidden_layers * input_bytes
-        self._recomputed_per_token = 2 * one_layer + inputs  # twice, for gradients and for uneven routing
+        margin = 2 if config.expert_parallel > 1 else 1.25  # for gradients, and for uneven routing
+        self._recomputed_per_token = margin * one_layer + inputs
 
     @property
     def kept_tokens(self) -> int:

@@ -26,7 +26,7 @@ class RouterReplay:
     def __init__(self, model: Any, device: torch.device) -> None:
         self._device, self._layer_count = device, len(decoder_layers(model))
         self._routing: tuple[Tensor, Tensor] | None = None
-        self._differs = torch.zeros(0, dtype=torch.bool, device=device)
+        self._differs: list[Tensor] = []
         stacks = expert_stacks(model)
         if not stacks:
             raise FatalError("trainer.router_replay needs a model with stacks of experts")
@@ -37,7 +37,7 @@ class RouterReplay:
 
     def begin_pass(self, routing: RowArray | None, own: Callable[[Tensor], Tensor]) -> None:
         """`own` gives this rank's stretch of the row. A token without a routing gets the router's choice."""
-        self._routing = None
+        self._routing, self._differs = None, []
         if routing is None:
             return
         if routing.values.shape[1] < self._layer_count:
@@ -50,13 +50,14 @@ class RouterReplay:
             experts.to(self._device, non_blocking=True),
             own(to_device(routing.is_given, self._device)),
         )
-        self._differs = torch.zeros_like(self._routing[1])
 
     def counts(self) -> Tensor:
-        """Of the last pass: the tokens that had a routing, and those that some layer would have sent elsewhere."""
+        """Of the last pass: the tokens with a routing, and those that some layer would have rerouted."""
         if self._routing is None:
             return torch.zeros(2, device=self._device)
-        return torch.stack([self._routing[1].sum(), self._differs.sum()])
+        if not self._differs:
+            raise FatalError("trainer.router_replay: this model does not choose experts by their top scores")
+        return torch.stack([self._routing[1].sum(), torch.stack(self._differs).any(0).sum()])
 
     def _forward(
         self, forward: Callable[..., Any], layer: int, count: int, /, *args: Any, **kwargs: Any
@@ -66,16 +67,13 @@ class RouterReplay:
         experts, is_given = self._routing
         with _GivenChoice(experts[:, layer].long(), is_given, count) as choice:
             output = forward(*args, **kwargs)
-        if choice.differs is None:
-            raise FatalError(
-                f"trainer.router_replay: layer {layer} does not choose its experts by their top scores"
-            )
-        self._differs = self._differs | choice.differs
+        if choice.differs is not None:  # some layers choose by the token's id, as the sampler's do
+            self._differs.append(choice.differs)
         return output
 
 
 class _GivenChoice(TorchFunctionMode):
-    """Changes the result of a `topk` over all experts. Those that choose groups of experts stay as they are."""
+    """Changes the result of a `topk` over all experts, and not of one that chooses groups of them."""
 
     def __init__(self, experts: Tensor, is_given: Tensor, count: int) -> None:
         super().__init__()

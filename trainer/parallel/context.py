@@ -86,6 +86,11 @@ class SplitLayout(TreeLayout):
         # Each rank works out the whole loss, and passes on the gradients of its own tokens.
         return everyone[0] + (mine[0] - mine[0].detach()), everyone[1]
 
+    def _by_head(self, per_token: Tensor) -> Tensor:
+        """From [stretch, heads, size] to [row, own heads, size]."""
+        for_each_rank = per_token.unflatten(1, (self._ranks, -1)).transpose(0, 1)
+        return exchange(for_each_rank, self._group).flatten(0, 1)[: self._size]
+
 
 def _padded(per_token: Tensor, length: int) -> Tensor:
     """Always a copy, so that the graph is the same on every rank."""

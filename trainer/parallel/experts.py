@@ -30,6 +30,7 @@ class Dispatcher:
         )
         self.stays_local = False
 
+    @torch.compiler.disable
     def run(self, compute: Compute, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         if self.stays_local:
             return compute(hidden, chosen % self._own_count, weights)
@@ -42,7 +43,7 @@ class Dispatcher:
         own = torch.arange(self._count, device=hidden.device) % self._own_count
         rows = _each_by_its_expert(compute, rows, own.repeat_interleave(asked, output_size=len(rows)))
         rows = exchange(rows, self._group, received, sent).index_select(0, order.argsort())
-        return torch.bmm(weights[:, None].to(rows.dtype), rows.unflatten(0, chosen.shape))[:, 0]
+        return torch.bmm(weights[:, None].to(rows.dtype), rows.unflatten(0, chosen.shape)).sum(1)
 
     def _sizes(self, wanted: Tensor, asked: Tensor, total: int) -> list[list[int]]:
         """The rows for each rank, and from each. This waits for the GPU, as the exchange needs them."""

@@ -1,4 +1,4 @@
-"""The process of `paceline plan`. It reads the resolved config from its input, and exits as the command does."""
+"""The process of `paceline plan`. It reads the config from its input, and exits as the command does."""
 
 import argparse
 import sys
@@ -13,7 +13,7 @@ from paceline._core.errors import FatalError
 from trainer.hardware import GPUS
 from trainer.plan import report
 from trainer.plan.advice import advise
-from trainer.plan.dry_run import Trial, dry_run
+from trainer.plan.dry_run import Trial, dry_runs
 from trainer.plan.estimates import gpu_shares, make_plan
 
 
@@ -30,7 +30,7 @@ def main() -> int:
     gpu = GPUS.get(name)
     config = _for_a_dry_run(from_toml(sys.stdin.buffer.read()), on_gpu=gpu is not None)
     trial = Trial(config, args.folder, gpu, gpu_shares(config)[0])
-    sizes = dry_run(trial)
+    (sizes,) = dry_runs(trial)
     plan = make_plan(trial, sizes, args.episode_tokens)
     if not plan.fits:
         advise(trial, sizes, plan)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from paceline._core.config.schema import TrainerConfig
 from trainer.plan import meter
-from trainer.plan.dry_run import Sizes, Trial, dry_run
+from trainer.plan.dry_run import Sizes, Trial, dry_runs
 from trainer.plan.estimates import GIB, Plan, make_plan
 
-_DRY_RUNS = 2
 _POWERS_OF_TWO = [2**power for power in range(7)]
 _GPUS_PER_NODE = 8
-_MARGIN = 0.95
+_MARGINS = (0.95, 0.7)
+"""A close guess and a safe one, which are tried at the same time."""
 
 
 def advise(trial: Trial, sizes: Sizes, plan: Plan) -> None:
@@ -46,14 +46,13 @@ def _worker_ranks(trial: Trial, sizes: Sizes, plan: Plan) -> int | None:
 
 
 def _fitting_trainer(trial: Trial, sizes: Sizes, plan: Plan) -> tuple[TrainerConfig, float] | None:
-    room, candidates = plan.trainer_room_gib * GIB, iter(_candidates(trial, sizes))
-    for _ in range(_DRY_RUNS):
-        likely = (each for each in candidates if _rough_peak(each, trial, sizes) <= _MARGIN * room)
-        if not (trainer := next(likely, None)):
-            break
-        trial = dataclasses.replace(trial, config=replace(trial.config, trainer=trainer))
-        sizes = dry_run(trial)
-        if (peak := sum(sizes.peak.values())) <= room:
+    room, chosen = plan.trainer_room_gib * GIB, []
+    for margin in _MARGINS:
+        likely = (x for x in _candidates(trial, sizes) if _rough_peak(x, trial, sizes) <= margin * room)
+        chosen += itertools.islice((each for each in likely if each not in chosen), 1)
+    trials = [dataclasses.replace(trial, config=replace(trial.config, trainer=each)) for each in chosen]
+    for trainer, found in zip(chosen, dry_runs(*trials), strict=True):
+        if (peak := sum(found.peak.values())) <= room:
             return trainer, round(peak / GIB, 3)
     return None
 

@@ -1,8 +1,10 @@
 """The real learner's largest pass, as the first rank, on fake tensors."""
 
+import contextlib
 import functools
 import logging
 import multiprocessing
+import textwrap
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -14,9 +16,9 @@ import torch
 from torch import nn
 
 from paceline._core.config.schema import Config
+from paceline._core.errors import FatalError
 from paceline._core.models.loading import attention_shape, widest_layer
 from paceline._core.models.trees import attention
-from paceline._core.models.trees.attention import TreesDoNotFit
 from paceline._core.models.trees.blocks import tree_layout
 from paceline._core.models.trees.fast_path import FastPath
 from paceline._core.models.trees.structure import expert_stacks, is_attention
@@ -25,6 +27,7 @@ from paceline._core.wire import Sample
 from trainer.balancing import Costs
 from trainer.hardware import Gpu
 from trainer.learner import Learner, Restore
+from trainer.model import head
 from trainer.model.policy import Policy
 from trainer.model.varlen import LayOut, VarlenLayout
 from trainer.packing import pack, whole_sequence
@@ -69,15 +72,29 @@ class Sizes:
     experts: int
 
 
-def dry_run(trial: Trial) -> Sizes:
-    """In a process of its own, since a process group and the meter last as long as that."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_dry_run, trial).result()
+def dry_runs(*trials: Trial) -> list[Sizes]:
+    """Each in a process of its own, since a process group and the meter last as long as that."""
+    with contextlib.ExitStack() as stack:
+        fork = multiprocessing.get_context("fork")
+        jobs = [stack.enter_context(ProcessPoolExecutor(1, fork)).submit(_explained, each) for each in trials]
+        return [job.result() for job in jobs]
+
+
+def _explained(trial: Trial) -> Sizes:
+    try:
+        return _dry_run(trial)
+    except FatalError:
+        raise
+    except Exception as error:  # some models need the values of their tensors
+        reason = f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+        raise FatalError(f"the model of {trial.folder} cannot be run on fake tensors: {reason}") from None
 
 
 def _dry_run(trial: Trial) -> Sizes:
-    logging.disable(logging.WARNING)
+    logging.disable()
     warnings.simplefilter("ignore")
+    # A CPU's small blocks would take hours here.
+    head.BLOCK_LOGITS["cpu"] = head.BLOCK_LOGITS["cuda"] // (1 if trial.gpu else 8)
     config, on_host = trial.config, {meter.OFFLOADED}
     if config.trainer.cpu_offload:
         on_host |= {meter.WEIGHTS, meter.OPTIMIZER, meter.GRADIENTS}
@@ -158,6 +175,7 @@ class _DryPolicy(Policy):
         self._meter.start()
         self._meter.part = meter.WEIGHTS
         self._allocate()
+        self._meter.part = meter.ACTIVATIONS
 
     def _choose_path(self) -> FastPath | None:
         path, kinds = FastPath(self.model), _attention_kinds(self.model)
@@ -170,7 +188,7 @@ class _DryPolicy(Policy):
         self.takes_trees, self._lay_out, self.replay = bool(kinds or path.mixers.modules), tree_layout, None
         try:
             self._short_pass()
-        except TreesDoNotFit:
+        except Exception:  # as in the real check
             self.takes_trees = False
         if not self.takes_trees:
             path.leave("")

@@ -15,13 +15,20 @@ CHECKED = (
 
 
 def lines(trial: Trial, plan: Plan, gpu_name: str) -> Iterator[str]:
-    config, trainer = trial.config, trial.config.trainer
-    yield f"{config.model.name}: {_count(plan.parameters)} parameters, up to {config.model.max_length:,} tokens"
-    yield ""
-    yield f"Trainer: {trainer.ranks} x {gpu_name}, with micro-batches of up to {plan.micro_batch_tokens:,} tokens"
+    model = trial.config.model
+    yield f"{model.name}: {_count(plan.parameters)} parameters, up to {model.max_length:,} tokens"
+    for section in (_trainer(trial, plan, gpu_name), _workers(plan), _costs(trial, plan), _verdict(plan)):
+        yield ""
+        yield from section
+    yield CHECKED
+
+
+def _trainer(trial: Trial, plan: Plan, gpu_name: str) -> Iterator[str]:
+    trainer = trial.config.trainer
+    yield f"Trainer: {trainer.ranks} x {gpu_name}, with micro-batches of {plan.micro_batch_tokens:,} tokens"
     for part, gib in sorted(plan.trainer_parts_gib.items(), key=lambda item: -item[1]):
         yield f"  {gib:7.2f} GiB  {part}"
-    overhead = f", which leaves {estimates.OVERHEAD_GIB:g} for CUDA and NCCL" if trial.gpu else ""
+    overhead = f", with {estimates.OVERHEAD_GIB:g} more left for CUDA and NCCL" if trial.gpu else ""
     yield f"  {plan.trainer_peak_gib:7.2f} GiB  at a rank's peak, of {plan.trainer_room_gib:.1f}{overhead}"
     if plan.trainer_host_gib:
         yield f"  {plan.trainer_host_gib:7.2f} GiB  offloaded to the host, for each rank"
@@ -29,23 +36,25 @@ def lines(trial: Trial, plan: Plan, gpu_name: str) -> Iterator[str]:
         yield f"  The busiest rank's experts are taken to get {UNEVEN_ROUTING:g} times their share of tokens."
     if not plan.takes_trees:
         yield "  This model takes no prefix trees, so each sequence is a pass of its own."
-    yield ""
-    yield f"Workers: {plan.worker_weights_gib:.1f} GiB of weights and {plan.worker_cache_gib:.1f} GiB of cache, on each rank"
-    if plan.worker_cache_tokens is not None:
+
+
+def _workers(plan: Plan) -> Iterator[str]:
+    weights, cache, tokens = plan.worker_weights_gib, plan.worker_cache_gib, plan.worker_cache_tokens
+    yield f"Workers: {weights:.1f} GiB of weights and {cache:.1f} GiB of cache, on each rank"
+    if tokens:
         yield (
-            f"  A worker's cache holds {plan.worker_cache_tokens:,} tokens: {plan.worker_longest_episodes:.1f} of the "
-            f"longest episodes, or {plan.worker_cache_tokens / plan.episode_tokens:.0f} of {plan.episode_tokens:,} tokens"
+            f"  A worker's cache holds {tokens:,} tokens: {plan.worker_longest_episodes:.1f} of the longest "
+            f"episodes, or {tokens / plan.episode_tokens:.0f} of {plan.episode_tokens:,} tokens"
         )
-    yield ""
+
+
+def _costs(trial: Trial, plan: Plan) -> Iterator[str]:
     patch = f", and about {plan.patch_gb:.2f} GB a patch" if plan.patch_gb else ""
     yield f"Disk: {plan.checkpoint_gb:,.1f} GB a checkpoint, {plan.version_gb:,.1f} GB a whole version{patch}"
     if plan.step_s is not None:
-        episodes = config.train.groups_per_step * config.train.group_size
-        yield f"A step: about {plan.step_s:,.0f} s of training, for {episodes} episodes of {plan.episode_tokens:,} tokens"
+        count = trial.config.train.groups_per_step * trial.config.train.group_size
+        yield f"A step: about {plan.step_s:,.0f} s, for {count} episodes of {plan.episode_tokens:,} tokens"
     yield f"An update: about {plan.update_s:,.1f} s from the step until workers serve it"
-    yield ""
-    yield from _verdict(plan)
-    yield CHECKED
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
@@ -53,11 +62,12 @@ def _verdict(plan: Plan) -> Iterator[str]:
         yield "It fits."
         return
     if not plan.trainer_fits:
-        yield f"It does not fit: a trainer rank is {plan.trainer_peak_gib - plan.trainer_room_gib:.1f} GiB short."
+        short = plan.trainer_peak_gib - plan.trainer_room_gib
+        yield f"It does not fit: a trainer rank is {short:.1f} GiB short."
     if not plan.workers_fit:
         yield "It does not fit: a worker cannot hold the weights and one episode of model.max_length."
     if not plan.changes:
-        yield "No nearby layout fits. Try a lower model.max_length, trainer.lora, trainer.cpu_offload or a larger GPU."
+        yield "No nearby layout fits. Try a lower model.max_length, trainer.lora or a larger GPU."
         return
     peak = f", at {plan.peak_with_changes_gib:.1f} GiB a rank" if plan.peak_with_changes_gib else ""
     yield f"It would with these{peak}:"

@@ -53,7 +53,7 @@ class UnevenDispatcher(Dispatcher):
 
 
 def use_delta_rule_kernel(mixers: list[nn.Module]) -> None:
-    """In place of transformers' reference, which takes other memory than a GPU's kernel, and a Python loop."""
+    """In place of transformers' reference, a Python loop that takes other memory than a GPU's kernel."""
     for code in {inspect.getmodule(type(each)) for each in mixers}:
         if hasattr(code, "torch_chunk_gated_delta_rule"):
             vars(code)["torch_chunk_gated_delta_rule"] = _delta_rule

@@ -76,7 +76,7 @@ class TreeLayout(abc.ABC):
         """From [1, heads, row, size] and keys of [tokens, heads, size], to [1, row, heads, size]."""
 
     def on_whole_row(self, function: Callable[[Any, int], Any], inputs: Any) -> Any:
-        """Calls `function` with the inputs and the length of the whole row, of which a rank may have a part."""
+        """Calls `function` with the inputs and the length of the whole row, which ranks may divide."""
         return function(inputs, len(self.positions))
 
 
