@@ -9,6 +9,7 @@ import torch
 
 from inference.vllm.server import reserved_port
 from tests.support.adapters import save_adapter
+from tests.support.families import save_family
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import Run, assert_accounted_for, paceline, turns_of
 
@@ -49,6 +50,25 @@ def test_a_trainer_on_two_nodes_outlives_the_death_of_one(tmp_path, tiny_model):
             os.kill(rank, signal.SIGKILL)
             assert (first.wait(), second.wait()) == (0, 0)
             assert_accounted_for(run, 16)
+
+
+@pytest.mark.slow
+def test_context_and_expert_parallelism_outlive_a_rank_and_resume_under_another_layout(tmp_path):
+    model = save_family(tmp_path / "model", "qwen3_5_moe")
+    settings = ["trainer={ranks=4, context_parallel=2, expert_parallel=2, checkpoint_every=2, lr=1e-3}"]
+    settings += ["trainer.router_replay=true", "train.max_staleness=0", "eval.every=0", "run.steps=6"]
+    with Run(tmp_path, model, *settings) as run:
+        process = run.start()
+        run.reach_step(3)
+        os.kill(run.pids("trainer")[-1], signal.SIGKILL)
+        assert process.wait() == 0
+        run.finish("--set=run.steps=8", "--set=trainer={ranks=2, context_parallel=1, expert_parallel=2}")
+        assert_accounted_for(run, 8, max_staleness=0)
+        log = (run.folder.logs / "trainer.log").read_text()
+        assert log.count("training on cpu") == 4 + 4 + 2 and "loaded the checkpoint of step 6" in log
+        # The sampler has the published weights, so these would differ after a wrong load.
+        assert all(line["mismatch"] < 1e-8 for line in run.steps())
+        assert any(line["grad_norm"] for line in run.steps()[6:])
 
 
 def test_a_fault_in_the_users_advantages_ends_the_run_with_its_cause(tmp_path, tiny_model):

@@ -21,6 +21,7 @@ CASES = {
     "float32": ({}, {"dtype": "float32"}),
     "recomputed": ({}, {"recompute": True}),
     "offloaded": ({}, {"cpu_offload": True}),
+    "activations offloaded": ({}, {"recompute": True, "offload_activations": True}),
     "sliding window": ({"kind": "mistral", "sliding_window": 5}, {}),
     "experts": ({"kind": "qwen3_moe"} | EXPERTS, {}),
     "soft cap": ({"kind": "gemma2", "attn_logit_softcapping": 2.0}, {}),

@@ -20,6 +20,12 @@ for batch in batches[ranks.rank :: 2]:
     learner.accumulate(batch)
 assert_plain_gradients(learner, folder, [each for batch in batches for each in batch])
 
+# The same with each micro-batch cut in two.
+cut = learner_of(folder, dtype="bfloat16", compile=False, context_parallel=2)
+for batch in batches:
+    cut.accumulate(batch)
+assert_plain_gradients(cut, folder, [each for batch in batches for each in batch])
+
 # The weights' way to a worker: gathered on the first rank, and broadcast from there.
 gather, weights = Gatherer(ranks, learner.policy.parallel), learner.state()["model"]
 gathered = {name: gather(each, torch.bfloat16) for name, each in weights.items()}

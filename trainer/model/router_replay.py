@@ -27,7 +27,7 @@ class RouterReplay:
         self._device, self._layer_count = device, len(decoder_layers(model))
         self._routing: tuple[Tensor, Tensor] | None = None
         self._differs: list[Tensor] = []
-        stacks = expert_stacks(model)
+        stacks: dict[int, Any] = expert_stacks(model)
         if not stacks:
             raise FatalError("trainer.router_replay needs a model with stacks of experts")
         for number, stack in stacks.items():

@@ -46,7 +46,8 @@ def _worker_ranks(trial: Trial, sizes: Sizes, plan: Plan) -> int | None:
 
 
 def _fitting_trainer(trial: Trial, sizes: Sizes, plan: Plan) -> tuple[TrainerConfig, float] | None:
-    room, chosen = plan.trainer_room_gib * GIB, []
+    room = plan.trainer_room_gib * GIB
+    chosen: list[TrainerConfig] = []
     for margin in _MARGINS:
         likely = (x for x in _candidates(trial, sizes) if _rough_peak(x, trial, sizes) <= margin * room)
         chosen += itertools.islice((each for each in likely if each not in chosen), 1)

@@ -77,7 +77,7 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
         room, for_worker = 2 * third / config.trainer.ranks_per_node, third / max(1, config.inference.workers)
     weights = sizes.parameters * width / GIB / _worker_ranks(config)
     cache, episode_bytes = max(0.0, for_worker - weights), _cache_values(config, sizes) * width
-    if config.inference.cache_tokens:
+    if config.inference.cache_tokens and config.inference.engine == "embedded":
         cache = (
             min(cache, config.inference.cache_tokens * episode_bytes / config.model.max_length / GIB) or cache
         )

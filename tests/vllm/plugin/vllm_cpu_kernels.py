@@ -5,6 +5,7 @@ vLLM's own. It handles full attention, gated experts and tensor parallelism, but
 """
 
 import functools
+import os
 import re
 import sys
 import types
@@ -132,6 +133,9 @@ def run_experts(out, hidden, gate_up, down, _bias, _down_bias, weights, chosen, 
     """Every expert on every token, and then each token's choice: only tiny models come here."""
     gate, up = torch.einsum("th,eih->tei", hidden, gate_up).chunk(2, -1)
     outputs = torch.einsum("tei,ehi->teh", F.silu(gate) * up, down)
+    if os.environ.get("TEST_EXPERT_PARALLEL"):  # vLLM's CPU code hands on the numbers of all ranks' experts
+        is_own = chosen // len(down) == torch.distributed.get_rank()
+        chosen, weights = chosen % len(down), weights * is_own
     picked = outputs[torch.arange(len(hidden))[:, None], chosen.long()]
     out.copy_((picked * weights[..., None]).sum(1))
 

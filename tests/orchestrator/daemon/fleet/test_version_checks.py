@@ -270,6 +270,17 @@ async def test_patches_give_vllm_the_bits_of_a_whole_load(vllm, transport, caplo
 
 
 @pytest.mark.vllm
+async def test_patches_reach_a_vllm_whose_ranks_each_have_some_experts(tmp_path):
+    model = save_tiny_model(tmp_path / "model", kind="qwen3_moe", num_experts=4, **EXPERTS)
+    settings = 'inference.vllm={tensor_parallel=2, args=["--enable-expert-parallel"]}'
+    for_the_plugin = 'inference.vllm.env.TEST_EXPERT_PARALLEL="1"'
+    with started_vllm(tmp_path, model, "model.dtype=float32", settings, for_the_plugin) as url:
+        await assert_patches_equal_a_whole_load(
+            versions_of(model, tmp_path / "run", "float32"), url, "files", 1e-9
+        )
+
+
+@pytest.mark.vllm
 async def test_the_probe_goes_before_the_requests_that_fill_vllm(vllm):
     versions, url = vllm
     async with updating(versions, url, "files") as updater:

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from inference.transfer.patching import within_part
+from inference.transfer.load_check import Destination, LoadCheck, TensorSpec
+from inference.transfer.patching import HeldVersion, within_part
 from paceline._core.models.checkpoint.window import Window
 from paceline._core.models.checksums import Summary, checksum
 from paceline._core.models.patches.changes import Changes, add_differences, bits_of
+from paceline._core.models.patches.files import Patches
 from paceline._core.models.patches.low_rank import LowRank, _rounded
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
@@ -46,6 +48,21 @@ def test_changes_give_the_new_bits_and_the_new_checksum(dtype, count, share):
     add_differences(old, torch.from_numpy(positions), torch.from_numpy(differences))
     assert torch.equal(bits_of(old), bits_of(new))
     assert summary.checksum() == checksum(new)
+
+
+def test_a_rank_takes_the_trainers_checksum_only_for_a_tensor_that_it_has_no_part_of():
+    tensors = {name: torch.ones(9) for name in ("mine", "theirs")}
+    check = LoadCheck({"mine": [Destination((), tensors["mine"].clone())], "theirs": []}, to_copy=set())
+    list(check.adding(tensors.items()))
+    held = HeldVersion([TensorSpec(name, torch.float32, (9,)) for name in tensors], check)
+    patches, where, difference = Patches(), np.array([4]), np.array([1])
+    for name in tensors:
+        patches.changes[name].append(Changes.of(name, where, difference))
+    bits_of(tensors["mine"])[4] += 1
+    assert held.stage(patches, "wrong given").checksums == {
+        "mine": checksum(tensors["mine"]),
+        "theirs": "given",
+    }
 
 
 def test_a_typical_change_takes_under_three_bytes():
