@@ -56,7 +56,7 @@ def test_the_trainer_does_not_round_them(tmp_path, monkeypatch, kind, scaling):
     seen = head_inputs(policy.model)
     logprobs, _ = policy.score(PACKED)
     hidden, weight = seen
-    expected = (hidden @ weight.T / scaling).log_softmax(-1)[PACKED.logit_of, PACKED.targets]
+    expected = (hidden @ weight.T / scaling).log_softmax(-1)[PACKED.reads.logit_of, PACKED.reads.targets]
     assert (logprobs - expected).abs().max() < 2e-5
 
 
@@ -65,6 +65,8 @@ def test_nor_does_the_engines_model(tiny_model):
     model = load_model(tiny_model, torch.bfloat16)
     choose_path(model, CPU)
     seen = head_inputs(model)
-    logits = tree_logits(model, PACKED.token_ids, tree_layout(PACKED.runs, CPU), PACKED.logit_rows)
+    logits = tree_logits(
+        model, PACKED.token_ids, tree_layout(PACKED.runs, CPU), torch.from_numpy(PACKED.reads.rows)
+    )
     hidden, weight = seen
     assert (logits - hidden @ weight.T).abs().max() < 2e-5
