@@ -61,5 +61,10 @@ class Ranks:
         dist.all_reduce(summed, group=self.waiting_group)
         return summed.tolist()
 
+    def least(self, value: int) -> int:
+        smallest = torch.tensor(value)
+        dist.all_reduce(smallest, dist.ReduceOp.MIN, group=self.waiting_group)
+        return int(smallest)
+
     def barrier(self) -> None:
         dist.barrier(group=self.waiting_group)

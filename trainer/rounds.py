@@ -45,7 +45,7 @@ Command = Round | EndOfStep | Interruption
 
 def commands(
     receiver: SampleReceiver,
-    balancer: Balancer,
+    balancer: Callable[[], Balancer],
     max_length: int,
     interruption: Callable[[], Interruption | None],
     replay_until: int = 0,
@@ -57,7 +57,7 @@ def commands(
             yield command
         item = receiver.take(_STOP_CHECK_S)
         if isinstance(item, EndOfBatch):
-            yield from map(Round, balancer.last_rounds(pending))
+            yield from map(Round, balancer().last_rounds(pending))
             yield EndOfStep(item.lr)
             pending = []
         elif item:
@@ -67,5 +67,5 @@ def commands(
                     f"step {item.position.step} has a sample of {longest} tokens, but model.max_length is "
                     f"now {max_length}. Raise it again: a sample is never cut."
                 )
-            ready, pending = balancer.ready_rounds(pending + item.samples)
+            ready, pending = balancer().ready_rounds(pending + item.samples)
             yield from map(Round, ready)

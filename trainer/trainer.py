@@ -107,8 +107,6 @@ class Trainer:
         self._metrics.begin(self._step, self._replay_until)
         for command in self._commands():
             self._publisher.raise_if_failed()  # or the other ranks' publishers would wait for this one
-            if isinstance(command, Round | EndOfStep):
-                self._reload_if_settings_change()
             if isinstance(command, Round):
                 with self._metrics.during("passes"):
                     self._learner.accumulate(command.micro_batches[self._learner.policy.parallel.group])
@@ -118,6 +116,7 @@ class Trainer:
                     self._finish_step(command.lr)
                 if self._step >= self._config.run.steps:
                     break
+                self._reload_if_settings_change()  # before the next rounds, whose size may change too
             elif isinstance(command, Save):
                 self._save(self._checkpoints.save_in_background)
             elif isinstance(command, PublishWhole):
@@ -137,7 +136,7 @@ class Trainer:
                 yield msgspec.msgpack.decode(ranks.broadcast(b""), type=Command)
         max_length, replay_until = config.model.max_length, self._replay_until
         stream = commands(
-            self._receiver, self._learner.balancer, max_length, self._interruption, replay_until
+            self._receiver, lambda: self._learner.balancer, max_length, self._interruption, replay_until
         )
         for command in stream:
             if self._stop.is_set():  # a step's last rounds may take longer than a grace period

@@ -33,7 +33,9 @@ def run_all(config: Config) -> None:
 
         def wanted() -> list[ProcessSpec]:
             live = live_config(config)
-            trainers = [process_specs.trainer(live, config_file)] if config.train.envs else []
+            trainers = (
+                [process_specs.trainer(live, config_file, with_workers=True)] if config.train.envs else []
+            )
             return [*inference_specs(live, config_file), *trainers, process_specs.orchestrator(config_file)]
 
         with progress_view(config) as view:

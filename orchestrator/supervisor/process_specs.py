@@ -69,7 +69,7 @@ def sender(config: Config, config_file: Path) -> list[ProcessSpec]:
     return [spec]
 
 
-def trainer(config: Config, config_file: Path, node: int = 0) -> ProcessSpec:
+def trainer(config: Config, config_file: Path, node: int = 0, *, with_workers: bool = False) -> ProcessSpec:
     settings, first_node = config.trainer, urlsplit(f"//{config.trainer.address}")
     launcher, network = [], _ON_LOOPBACK
     if settings.nodes > 1:
@@ -86,7 +86,7 @@ def trainer(config: Config, config_file: Path, node: int = 0) -> ProcessSpec:
         launcher = python_command("orchestrator.supervisor.ranks", settings.ranks)
     time_to_save = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(config.orchestrator.grace_s))}
     gpus = GpuPlan(config, visible_gpus(), with_trainer=True)
-    share = {TRAINER_SHARE_VARIABLE: str(gpus.trainer_share)} if gpus.trainer else {}
+    share = {TRAINER_SHARE_VARIABLE: str(gpus.trainer_share)} if with_workers else {}
     return ProcessSpec(
         "trainer",
         "trainer",

@@ -40,6 +40,7 @@ CASES = {
     "dense, context": Case("qwen3", 2, layout(context=2)),
     "dense, more context than key heads": Case("qwen3", 4, layout(context=4), {"loss": BY_SEQUENCE}),
     "dense, context across replicas": Case("qwen3", 4, layout(context=2, replicas=4), {"recompute": True}),
+    "dense, LoRA that one rank holds": Case("qwen3", 2, layout(context=2), {"lora": {"rank": 1}}),
     "MoE, experts": Case("glm4_moe", 2, layout(experts=2)),
     "MoE, context": Case("glm4_moe", 2, layout(context=2)),
     "MoE, experts that are also sharded": Case("glm4_moe", 4, layout(experts=2), {"max_grad_norm": 0.01}),
@@ -116,6 +117,8 @@ def run(name, scratch):
     checkpoints = Checkpoints(RunFolder(scratch / name), ranks, keep=1)
     checkpoints.save(learner.state(), 2)
     outcome["state"] = whole_state(learner)
+    outcome["kept_tokens"] = [None] * ranks.count
+    torch.distributed.all_gather_object(outcome["kept_tokens"], learner.policy.kept_tokens)
     other = layout(
         experts=1 if case.family in ("qwen3", "qwen3_5") else 3 - min(2, case.layout["expert_parallel"])
     )

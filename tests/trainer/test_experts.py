@@ -1,8 +1,12 @@
-"""Experts without tokens, under a scripted `grouped_mm` that leaves garbage in their gradients."""
+"""Experts without tokens, under a scripted `grouped_mm` that leaves garbage there, and replayed experts."""
 
+import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
+from paceline._core.arrays import ROUTED_EXPERTS, TokenArray
+from tests.support.families import LATENT
 from tests.support.learners import gradients_of, learner_of
 from tests.support.models import save_tiny_model
 from tests.support.samples import sample
@@ -44,3 +48,15 @@ def test_their_gradient_is_zero_and_no_other_changes(tmp_path, monkeypatch, garb
     is_idle = ~expected[name].flatten(1).any(1)
     assert 10 <= is_idle.sum() < 16 and spoiled[name][is_idle].all()
     torch.testing.assert_close(gradients(folder, **settings), expected, atol=0, rtol=0)
+
+
+def test_replay_weighs_an_expert_of_a_group_that_the_router_passed_over(tmp_path):
+    groups = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1, "n_routed_experts": 8}
+    sizes = LATENT | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "first_k_dense_replace": 0}
+    learner = learner_of(save_tiny_model(tmp_path, kind="deepseek_v2", **groups | sizes), router_replay=True)
+    weights, routing = [], TokenArray.of(np.tile(np.uint8([0, 1]), (8, 2, 1)))
+    learner.policy.model.model.layers[0].mlp.experts.register_forward_pre_hook(
+        lambda _, x: weights.append(x[2])
+    )
+    learner.accumulate([replace(sample(list(range(9)), [8]), arrays={ROUTED_EXPERTS: routing})])
+    assert learner.finish_gradients()[0].rerouted_share > 0.5 and (weights[0] > 0).all()

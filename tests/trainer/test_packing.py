@@ -99,4 +99,4 @@ def test_a_round_starts_before_its_step_is_complete():
 def test_a_sample_that_is_too_long_is_an_error_naming_the_setting():
     scripted_receiver = SimpleNamespace(take=lambda _: GroupSamples(Position(3), [sample([1] * 11, [10])]))
     with pytest.raises(FatalError, match=r"11 tokens, but model\.max_length is now 10"):
-        next(commands(scripted_receiver, Balancer(1, Budget(100, 100), COSTS), 10, lambda: None))
+        next(commands(scripted_receiver, lambda: Balancer(1, Budget(100, 100), COSTS), 10, lambda: None))

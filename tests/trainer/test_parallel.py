@@ -45,6 +45,7 @@ def test_a_layout_gives_the_loss_and_gradients_of_one_rank(scratch, name):
     case, found = CASES[name], outcome_of(scratch, name)
     _, expected = first_step(case, config_of(scratch / case.family, scratch / "none", **case.settings))
     assert found["result"] == pytest.approx(expected["result"], rel=1e-4, abs=1e-6)
+    assert len(set(found["kept_tokens"])) == 1, "ranks would not recompute alike"
     largest = max(each.abs().max().item() for each in expected["gradients"].values())
     assert found["gradients"].keys() == expected["gradients"].keys()
     for key, gradient in expected["gradients"].items():

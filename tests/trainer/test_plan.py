@@ -43,6 +43,28 @@ def test_a_run_that_does_not_fit_is_told_settings_that_do(tmp_path):
 
 
 @pytest.mark.slow
+def test_advice_for_more_ranks_also_finds_the_workers_a_node(tmp_path):
+    folder = save_shape(tmp_path, "Qwen/Qwen3-8B", num_hidden_layers=8, intermediate_size=160_000)
+    changes = plan("one-node", folder, code=1)["changes"]
+    assert changes["trainer.ranks"] >= 8 and changes["slurm.worker_nodes"] == 1
+    settings = [f"{key}={json.dumps(value)}" for key, value in changes.items()]
+    assert plan("one-node", folder, *settings)["fits"]
+
+
+@pytest.mark.slow
+def test_the_default_micro_batch_has_room_for_logits_that_are_not_chunked(tmp_path):
+    changes = {"model_type": "cohere", "vocab_size": 256_000, "num_hidden_layers": 2}
+    assert plan("one-node", save_shape(tmp_path, "Qwen/Qwen3-8B", **changes))["trainer_peak_gib"] < 70
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"text_config": "x"}, {"max_position_embeddings": "8k"}])
+def test_an_odd_model_is_bad_input_and_no_verdict(tmp_path, changes):
+    folder = save_shape(tmp_path, SMALL, **changes)
+    assert "Traceback" not in paceline("plan", "one-node", f"--set=model.name={folder}", code=2).stderr
+
+
+@pytest.mark.slow
 def test_offloading_moves_each_layers_input_to_the_host(tmp_path):
     folder = save_shape(tmp_path, SMALL, num_hidden_layers=6, vocab_size=1024)
     settings = ["model.max_length=32769", "trainer={micro_batch_tokens=32769, recompute=true}"]

@@ -94,8 +94,9 @@ class Policy(nn.Module):
         self.replay = RouterReplay(self.model, self.device) if trainer.router_replay and not frozen else None
         self._read: Callable[..., head.Scores] = head.logprobs_from_hidden
         self._has_plain_head = self._head_is_plain()
-        room = Room(self.model, trainer, ranks, dtype, self.fast_path.mixers if self.fast_path else None)
-        self.budget = room.budget if self.takes_trees else Budget(0, 0)
+        mixers = self.fast_path.mixers if self.fast_path else None
+        room = Room(self.model, config, ranks, dtype, mixers, self._has_plain_head)
+        self.budget = room.budget() if self.takes_trees else Budget(0, 0)
         if not frozen:
             self._compile_and_recompute(trainer, room)
             self._find_idle_weights(min(max_length, _TRIAL_TOKENS))
@@ -228,11 +229,11 @@ class Policy(nn.Module):
         compiles = config.compile
         if compiles is None:
             compiles = self._ranks.has_gpu and self.takes_trees and not has_experts(self.model)
-        # A recomputed layer exchanges tokens again, so ranks that share experts cannot each decide.
+        # A recomputed layer exchanges tokens again, and ranks that share experts differ in length.
         always = config.recompute or self.parallel.experts > 1
         if self.lora and self.lora.merges_in_passes:  # or every pass would keep a merged copy of all experts
             always = True
-        self.kept_tokens = math.inf if config.recompute is False else 0 if always else room.kept_tokens
+        self.kept_tokens = math.inf if config.recompute is False else 0 if always else room.kept_tokens()
         """A rank's longer passes recompute their activations."""
         if compiles:
             self._read = layers.compiled(head.logprobs_from_hidden)

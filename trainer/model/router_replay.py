@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -45,11 +44,11 @@ class RouterReplay:
                 f"a worker reported the experts of {routing.values.shape[1]} layers, "
                 f"but the model has {self._layer_count}"
             )
-        experts = own(torch.from_numpy(routing.values.astype(np.int16)))
-        self._routing = (
-            experts.to(self._device, non_blocking=True),
-            own(to_device(routing.is_given, self._device)),
+        experts, is_given = (
+            to_device(routing.values, self._device, torch.int16),
+            to_device(routing.is_given, self._device),
         )
+        self._routing = own(experts), own(is_given)
 
     def counts(self) -> Tensor:
         """Of the last pass: the tokens with a routing, and those that some layer would have rerouted."""
@@ -79,9 +78,13 @@ class _GivenChoice(TorchFunctionMode):
         super().__init__()
         self._experts, self._is_given, self._count = experts, is_given, count
         self.differs: Tensor | None = None
+        self._masking: tuple[Tensor, Tensor] | None = None
+        """The last `masked_fill`'s result and input. A router may blank the groups that it passed over."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if func is Tensor.masked_fill:
+            self._masking = result, args[0]
         if func not in (torch.topk, Tensor.topk):
             return result
         scores, (tokens, k) = args[0], self._experts.shape
@@ -92,6 +95,8 @@ class _GivenChoice(TorchFunctionMode):
         chosen = self._experts.where(self._is_given[:, None], own)
         self.differs = (chosen.sort().values != own.sort().values).any(-1)
         chosen = chosen.view(result.indices.shape)
+        if self._masking and self._masking[0] is scores:
+            scores = self._masking[1]
         return torch.return_types.topk((scores.gather(-1, chosen), chosen))
 
 

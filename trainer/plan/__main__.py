@@ -1,12 +1,15 @@
 """The process of `paceline plan`. It reads the config from its input, and exits as the command does."""
 
 import argparse
+import math
 import sys
+import traceback
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from paceline._core.config.parallel import dividing_counts
 from paceline._core.config.resolved import from_toml
 from paceline._core.config.schema import Config, LossConfig
 from paceline._core.errors import FatalError
@@ -14,7 +17,7 @@ from trainer.hardware import GPUS
 from trainer.plan import report
 from trainer.plan.advice import advise
 from trainer.plan.dry_run import Trial, dry_runs
-from trainer.plan.estimates import gpu_shares, make_plan
+from trainer.plan.estimates import gpu_shares, make_plan, worker_ranks
 
 
 def main() -> int:
@@ -31,6 +34,10 @@ def main() -> int:
     config = _for_a_dry_run(from_toml(sys.stdin.buffer.read()), on_gpu=gpu is not None)
     trial = Trial(config, args.folder, gpu, gpu_shares(config)[0])
     (sizes,) = dry_runs(trial)
+    heads, ranks = math.gcd(*(each.heads for each in sizes.attention)), worker_ranks(config)
+    if heads % ranks:
+        key = "inference.vllm.tensor_parallel"
+        raise FatalError(f"{key} must divide the model's {heads} heads; {dividing_counts(heads)}")
     plan = make_plan(trial, sizes, args.episode_tokens)
     if not plan.fits:
         advise(trial, sizes, plan)
@@ -56,3 +63,6 @@ if __name__ == "__main__":
     except FatalError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(2)  # 1 would say that the run does not fit

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
-from paceline._core.config.schema import TrainerConfig
+from paceline._core.config.schema import Config, Table, TrainerConfig
 from trainer.plan import meter
 from trainer.plan.dry_run import Sizes, Trial, dry_runs
-from trainer.plan.estimates import GIB, Plan, make_plan
+from trainer.plan.estimates import GIB, Plan, gpu_shares, make_plan, worker_ranks
 
 _POWERS_OF_TWO = [2**power for power in range(7)]
 _GPUS_PER_NODE = 8
@@ -20,42 +21,66 @@ _MARGINS = (0.95, 0.7)
 
 def advise(trial: Trial, sizes: Sizes, plan: Plan) -> None:
     """Fills in the plan's `changes`, unless nothing that it tries fits."""
-    changes: dict[str, int | bool] = {}
-    if not plan.workers_fit:
-        if not (ranks := _worker_ranks(trial, sizes, plan)):
+    widened = trial if plan.workers_fit else _with_wider_workers(trial, sizes)
+    if not widened:
+        return
+    if plan.trainer_fits and widened.share >= trial.share:
+        plan.changes = dict(_differences(trial.config, widened.config))
+        return
+    chosen: list[Trial] = []
+    for margin in _MARGINS:
+        for trainer in _candidates(trial, sizes):
+            candidate = _placed(trial, replace(widened.config, trainer=trainer))
+            room = make_plan(candidate, sizes, 1).trainer_room_gib * GIB
+            if candidate not in chosen and _rough_peak(trainer, trial, sizes) <= margin * room:
+                chosen.append(candidate)
+                break
+    for candidate, found in zip(chosen, dry_runs(*chosen), strict=True):
+        if (changed := make_plan(candidate, found, plan.episode_tokens)).fits:
+            plan.changes = dict(_differences(trial.config, candidate.config))
+            plan.peak_with_changes_gib = changed.trainer_peak_gib
             return
-        changes["inference.vllm.tensor_parallel"] = ranks
-    if not plan.trainer_fits:
-        if not (found := _fitting_trainer(trial, sizes, plan)):
-            return
-        trainer, plan.peak_with_changes_gib = found
-        for key in trainer.__struct_fields__:
-            if (value := getattr(trainer, key)) != getattr(trial.config.trainer, key):
-                changes[f"trainer.{key}"] = value
-    plan.changes = changes
 
 
-def _worker_ranks(trial: Trial, sizes: Sizes, plan: Plan) -> int | None:
+def _with_wider_workers(trial: Trial, sizes: Sizes) -> Trial | None:
     inference, heads = trial.config.inference, math.gcd(*(each.heads for each in sizes.attention))
     for ranks in _POWERS_OF_TWO:
-        wider = replace(inference, vllm=replace(inference.vllm, tensor_parallel=ranks))
-        changed = dataclasses.replace(trial, config=replace(trial.config, inference=wider))
-        if not heads % ranks and make_plan(changed, sizes, plan.episode_tokens).workers_fit:
-            return ranks
+        wider = replace(
+            inference, engine="vllm", gpus=[], vllm=replace(inference.vllm, tensor_parallel=ranks)
+        )
+        changed = _placed(trial, replace(trial.config, inference=wider))
+        if not heads % ranks and ranks <= _node_size(trial) and make_plan(changed, sizes, 1).workers_fit:
+            return changed
     return None
 
 
-def _fitting_trainer(trial: Trial, sizes: Sizes, plan: Plan) -> tuple[TrainerConfig, float] | None:
-    room = plan.trainer_room_gib * GIB
-    chosen: list[TrainerConfig] = []
-    for margin in _MARGINS:
-        likely = (x for x in _candidates(trial, sizes) if _rough_peak(x, trial, sizes) <= margin * room)
-        chosen += itertools.islice((each for each in likely if each not in chosen), 1)
-    trials = [dataclasses.replace(trial, config=replace(trial.config, trainer=each)) for each in chosen]
-    for trainer, found in zip(chosen, dry_runs(*trials), strict=True):
-        if (peak := sum(found.peak.values())) <= room:
-            return trainer, round(peak / GIB, 3)
-    return None
+def _placed(trial: Trial, config: Config) -> Trial:
+    """The trial with this config, and with the nodes and the address that its counts need."""
+    trainer, slurm, workers = config.trainer, config.slurm, config.inference.workers
+    if trainer.ranks_per_node != len(trainer.gpus):
+        trainer = replace(trainer, gpus=[])
+    if trainer.nodes > 1 and not (trainer.address or slurm):
+        trainer = replace(trainer, address="FIRST-NODE:29500")
+    gpus = workers * worker_ranks(config)
+    if slurm and (slurm.worker_nodes or trainer.nodes > 1 or trainer.ranks + gpus > _node_size(trial)):
+        on_a_node = max(1, _node_size(trial) // worker_ranks(config))
+        slurm = replace(slurm, worker_nodes=max(slurm.worker_nodes, math.ceil(workers / on_a_node)))
+    config = replace(config, trainer=trainer, slurm=slurm)
+    return dataclasses.replace(trial, config=config, share=gpu_shares(config)[0])
+
+
+def _node_size(trial: Trial) -> int:
+    slurm = trial.config.slurm
+    return (slurm and slurm.gpus_per_node) or max(_GPUS_PER_NODE, trial.config.trainer.ranks_per_node)
+
+
+def _differences(before: Any, after: Any, table: str = "") -> Iterator[tuple[str, Any]]:
+    for key in after.__struct_fields__:
+        old, new = getattr(before, key), getattr(after, key)
+        if isinstance(new, Table):
+            yield from _differences(old, new, f"{table}{key}.")
+        elif new != old:
+            yield table + key, new
 
 
 def _candidates(trial: Trial, sizes: Sizes) -> Iterator[TrainerConfig]:
@@ -63,12 +88,12 @@ def _candidates(trial: Trial, sizes: Sizes) -> Iterator[TrainerConfig]:
     now, heads = trial.config.trainer, math.gcd(*(each.heads for each in sizes.attention))
     if now.recompute is False:
         now = replace(now, recompute=True)
-    if now.micro_batch_tokens:
+    if sizes.takes_trees and sizes.tokens > trial.config.model.max_length:
         now = replace(now, micro_batch_tokens=trial.config.model.max_length)
     offloading = (now.offload_activations, True) if trial.gpu else (False,)
     for factor, replicas, offloads in itertools.product(_POWERS_OF_TWO, (now.replicas, 1), offloading):
         ranks = now.ranks * factor
-        nodes = max(now.nodes, ranks // max(_GPUS_PER_NODE, now.ranks_per_node))
+        nodes = max(now.nodes, math.ceil(ranks / _node_size(trial)))
         nodes = nodes if not ranks % nodes else now.nodes * factor
         experts = now.expert_parallel
         if sizes.experts:

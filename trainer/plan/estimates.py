@@ -1,6 +1,7 @@
 """What follows from a dry run's sizes: whether they fit, the workers' cache, disk space and times."""
 
 import math
+from typing import Any
 
 import msgspec
 import psutil
@@ -46,7 +47,7 @@ class Plan(msgspec.Struct, kw_only=True):
     episode_tokens: int
     step_s: float | None
     update_s: float
-    changes: dict[str, int | bool] = {}
+    changes: dict[str, Any] = {}
     """If it does not fit, settings with which it would."""
     peak_with_changes_gib: float | None = None
 
@@ -75,7 +76,7 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
     else:  # the trainer's ranks get two thirds of the machine
         third = psutil.virtual_memory().total / GIB / 3
         room, for_worker = 2 * third / config.trainer.ranks_per_node, third / max(1, config.inference.workers)
-    weights = sizes.parameters * width / GIB / _worker_ranks(config)
+    weights = sizes.parameters * width / GIB / worker_ranks(config)
     cache, episode_bytes = max(0.0, for_worker - weights), _cache_values(config, sizes) * width
     if config.inference.cache_tokens and config.inference.engine == "embedded":
         cache = (
@@ -107,7 +108,7 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
     return plan
 
 
-def _worker_ranks(config: Config) -> int:
+def worker_ranks(config: Config) -> int:
     return config.inference.vllm.tensor_parallel if config.inference.engine == "vllm" else 1
 
 
@@ -115,7 +116,7 @@ def _cache_values(config: Config, sizes: Sizes) -> int:
     """On one of a worker's ranks, for an episode of the greatest length. Key heads are copied if too few."""
     length, total = config.model.max_length, 0
     for kind in sizes.attention:
-        per_token = sizes.latent_size or -(-kind.key_heads // _worker_ranks(config)) * (
+        per_token = sizes.latent_size or -(-kind.key_heads // worker_ranks(config)) * (
             kind.size + kind.value_size
         )
         total += per_token * min(length, kind.window or length)
@@ -160,4 +161,4 @@ def _update_seconds(config: Config, sizes: Sizes, nbytes: float, is_patch: bool)
     moving = nbytes / DISK_BYTES_PER_S * (1 + 1 / config.trainer.nodes)
     if not is_patch:
         return moving
-    return moving + sizes.parameters * (_COMPARE_S / config.trainer.ranks + _WORKER_S / _worker_ranks(config))
+    return moving + sizes.parameters * (_COMPARE_S / config.trainer.ranks + _WORKER_S / worker_ranks(config))

@@ -34,6 +34,9 @@ class PretendRanks(Ranks):
     def memory_bytes(self) -> int:
         return int(self._gpu.memory_bytes * self._share) if self._gpu else super().memory_bytes
 
+    def least(self, value: int) -> int:
+        return value
+
     def barrier(self) -> None:
         pass
 

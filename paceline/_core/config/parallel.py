@@ -12,7 +12,8 @@ _EXPERT_COUNTS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_n
 
 def parallel_problems(trainer: TrainerConfig, model: dict[str, Any]) -> Iterator[tuple[Key, str]]:
     """`model` is its config.json, or empty if that is not on this machine. The trainer then checks again."""
-    ranks, text = trainer.ranks, model.get("text_config") or model
+    ranks, nested = trainer.ranks, model.get("text_config")
+    text = nested if isinstance(nested, dict) else model
     of_ranks = f"trainer.ranks = {ranks}, which counts all nodes' ranks"
     for key in ("nodes", "replicas"):
         yield from _must_divide(trainer, key, {of_ranks: ranks})

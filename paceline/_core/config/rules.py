@@ -61,7 +61,11 @@ def model_context(name: str) -> int | None:
     described = _described_model(name)
     scaling = described.get("rope_parameters") or described.get("rope_scaling") or {}
     longest = described.get("max_position_embeddings") or described.get("n_positions")
-    if longest and scaling.get("rope_type", scaling.get("type")) == "yarn":
+    if not (
+        isinstance(longest, int) and isinstance(scaling, dict)
+    ):  # transformers says what is wrong with it
+        return None
+    if scaling.get("rope_type", scaling.get("type")) == "yarn":
         original = scaling.get("original_max_position_embeddings", longest)
         return max(longest, int(original * scaling.get("factor", 1)))
     return longest

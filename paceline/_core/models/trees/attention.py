@@ -81,8 +81,9 @@ class TreeLayout(abc.ABC):
 
 
 def to_device(array: NDArray[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A blocking copy would wait for all that the GPU still has to do."""
-    return torch.from_numpy(array).to(dtype=dtype).to(device, non_blocking=True)
+    """A blocking copy, or one from memory that is not pinned, may wait for all that the GPU has to do."""
+    tensor = torch.from_numpy(array).to(dtype=dtype)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def model_inputs(token_ids: Tensor, layout: TreeLayout | None) -> dict[str, Any]:
