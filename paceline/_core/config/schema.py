@@ -28,6 +28,7 @@ class SamplingOverride(Table, frozen=True, kw_only=True):
     max_tokens: Positive | None = None
     top_p: Share | None = None
     top_k: Count | None = None
+    stop: list[Name] | None = None
 
 
 class Sampling(Table, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class Sampling(Table, frozen=True, kw_only=True):
     max_tokens: Positive | None = None
     top_p: Share = 1.0
     top_k: Count = 0
+    stop: list[Name] = []
 
     def overridden(self, override: SamplingOverride) -> "Sampling":
         changes = {key: value for key, value in msgspec.structs.asdict(override).items() if value is not None}
