@@ -51,6 +51,10 @@ class Env:
         """The tasks of "train" or "eval": anything with `__len__` and `__getitem__`, in a fixed order."""
         raise NotImplementedError(f"{type(self).__name__} must define tasks()")
 
+    def resources(self, task: Task) -> dict[str, float]:
+        """What one episode of the task needs of its runner's machine: "cpus" and "memory_gib", or neither."""
+        return {}
+
     async def start(self) -> None:
         """Runs once per runner, before `tasks`."""
 
