@@ -43,6 +43,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     prompt_logprobs: int | None = None
     stop_token_ids: list[int] | None = None
     stop: list[str] | str | None = None
+    skip_special_tokens: bool = False
+    spaces_between_special_tokens: bool = False
+    """With these two off, vLLM looks for stop strings in the same text as we do."""
     ignore_eos: bool = False
     routed_experts_prompt_start: Annotated[int, Meta(ge=0)] = 0
     """How many of the prompt's tokens to leave out of the reply's `routed_experts`."""

@@ -89,6 +89,17 @@ class Episode:
     def api_key(self) -> str:
         return self._policy.api_key
 
+    @property
+    def sdk_env(self) -> dict[str, str]:
+        """The environment variables that point OpenAI's and Anthropic's SDKs at this episode."""
+        return {
+            "OPENAI_BASE_URL": self.base_url,
+            "OPENAI_API_BASE": self.base_url,
+            "OPENAI_API_KEY": self.api_key,
+            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": self.api_key,
+        }
+
     async def chat(
         self,
         messages: Sequence[Message],

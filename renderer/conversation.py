@@ -11,6 +11,7 @@ from renderer.errors import FarTooLong
 from renderer.history_tree import HistoryNode
 from renderer.messages import ChatMessage, check_history, read_tools
 from renderer.renderer import Renderer
+from renderer.tool_choice import AUTO, ToolChoice, call_opening
 
 _ID_OBJECTS: dict[int, int] = {}
 
@@ -46,12 +47,14 @@ class _Pending:
     """What `finish` needs to know about a prompt."""
 
     parent: _Turn | None
-    node: HistoryNode
+    path: list[HistoryNode]
+    """The tool list's node, and then each message's."""
     index: int
     tools: list[ToolSchema]
     added_ids: list[int]
     reasoning: dict[int, str]
     holds_reasoning: bool
+    max_calls: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,10 @@ class Prompt:
     """The earlier turn whose prompt ids and sampled ids are a prefix of `ids`. None for a fresh render."""
     shared: int
     """The length of that prefix."""
+    forced: int
+    """How many of the last ids start a required tool call."""
+    branch_reason: str | None
+    """Where the history departs from the last turn's, if sampled ids had to be left behind."""
     _pending: _Pending = field(repr=False, compare=False)
 
 
@@ -83,9 +90,16 @@ class Conversation:
         self._turn_count = 0
         self._call_ids: set[str] = set()
         self._latest_turn: _Turn | None = None
+        self._latest_path: list[HistoryNode] = []
+        self._answered: set[HistoryNode] = set()
         self._latest_ids: list[int] = []  # spares the usual case from joining every turn's ids again
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[ToolSchema] | None = None) -> Prompt:
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema] | None = None,
+        choice: ToolChoice = AUTO,
+    ) -> Prompt:
         """The prompt for the reply to this whole history. Calling `finish` on it is optional."""
         check_history(messages)
         if self._max_length and len(messages) > self._max_length:
@@ -102,6 +116,9 @@ class Conversation:
         if added is None:
             parent = None
             added = self._encode(self._renderer._writer.write(_with_reasoning_as_parts(history), schemas))
+        forced = self._forced_ids(choice)
+        if forced:
+            added = added + forced  # a copy, since other episodes share an opening
 
         first_new = parent.index + 1 if parent else 0
         reasoning = {}
@@ -112,14 +129,27 @@ class Conversation:
                 reasoning[index] = message.reasoning.strip()
             keeps_earlier = holds_reasoning and not self._drops_reasoning(message)
             holds_reasoning = bool(message.reasoning) or keeps_earlier
-        pending = _Pending(parent, path[-1], len(history), schemas, added, reasoning, holds_reasoning)
+        path = [root, *path]
+        pending = _Pending(
+            parent, path, len(history), schemas, added, reasoning, holds_reasoning, choice.max_calls
+        )
         ids = self._ids_through(parent) + added
-        return Prompt(ids, parent.number if parent else None, len(ids) - len(added), pending)
+        is_extension = parent is not None and not reasoning
+        reason = None if is_extension else self._branch_reason(history, path)
+        return Prompt(
+            ids, parent.number if parent else None, len(ids) - len(added), len(forced), reason, pending
+        )
 
-    def finish(self, prompt: Prompt, sampled_ids: Sequence[int]) -> Reply:
+    def finish(self, prompt: Prompt, sampled_ids: Sequence[int], stop: Sequence[str] = ()) -> Reply:
         """Records the next turn, and reads its reply."""
         pending = prompt._pending
-        parsed = self._renderer._parse(sampled_ids, pending.tools, prompt.ids)
+        before, forced = prompt.ids, []
+        if prompt.forced:
+            before, forced = prompt.ids[: -prompt.forced], prompt.ids[-prompt.forced :]
+        parsed = self._renderer._parse(sampled_ids, pending.tools, before, stop, forced)
+        if pending.max_calls is not None:
+            del parsed.calls[pending.max_calls :]
+            parsed.malformed = min(parsed.malformed, pending.max_calls - len(parsed.calls))
         reply = self._renderer._reply(sampled_ids, parsed, str(self._turn_count), self._call_ids)
         turn = _Turn(
             number=self._turn_count,
@@ -127,7 +157,7 @@ class Conversation:
             index=pending.index,
             added_ids=pending.added_ids,
             sampled_ids=self._interned(sampled_ids),
-            stop_id=sampled_ids[-1] if reply.finish == "stop" else None,
+            stop_id=sampled_ids[-1] if self._renderer._stopped(sampled_ids) else None,
             reasoning_is_open=parsed.reasoning_is_open,
             call_ids=[call.id for call in reply.tool_calls],
             written_call_ids=[call.id for call in parsed.calls],
@@ -135,12 +165,35 @@ class Conversation:
             holds_reasoning=pending.holds_reasoning or bool(reply.reasoning),
         )
         self._turn_count += 1
-        self._turns_at.setdefault(pending.node.child(ChatMessage.of_reply(reply)), []).append(turn)
+        asked, said = pending.path[-1], ChatMessage.of_reply(reply)
+        self._turns_at.setdefault(asked.child(said), []).append(turn)
+        if reply.stop_string and not reply.tool_calls:  # agents often put the string back
+            for text in (said.content, "".join(parsed.content)):
+                restored = replace(said, content=text + reply.stop_string)
+                self._turns_at.setdefault(asked.child(restored), []).append(turn)
+        self._answered.add(asked)
+        self._latest_path = [*pending.path, asked.child(said)]
         self._latest_ids = self._ids_through(turn.parent)
         self._latest_ids += turn.added_ids
         self._latest_ids += turn.sampled_ids
         self._latest_turn = turn
         return reply
+
+    def _forced_ids(self, choice: ToolChoice) -> list[int]:
+        opening = call_opening(self._renderer._writer, choice.name) if choice.required else ""
+        return self._vocabulary.encode_continuation(opening) if opening else []
+
+    def _branch_reason(self, history: list[ChatMessage], path: list[HistoryNode]) -> str | None:
+        if not self._latest_path or path[-1] in self._answered:  # the first turn, or another try at one
+            return None
+        if path[0] is not self._latest_path[0]:
+            return "the list of tools changed"
+        for index, (node, earlier) in enumerate(zip(path[1:], self._latest_path[1:], strict=False)):
+            if node is not earlier:
+                return f"messages[{index}] ({history[index].role}) differs from the last turn's"
+        if len(path) < len(self._latest_path):
+            return f"the messages after messages[{len(history) - 1}] were dropped"
+        return "earlier reasoning changed, or the chat template rewrites earlier turns"
 
     def _deepest_turn(self, history: list[ChatMessage], path: list[HistoryNode]) -> _Turn | None:
         for node in reversed(path):

@@ -16,6 +16,7 @@ from renderer.dialects.registry import dialect_named
 from renderer.errors import RenderError
 from renderer.messages import check_history, read_message, read_tools
 from renderer.model_files import ModelFiles
+from renderer.stop_strings import first_stop
 from renderer.vocabulary import Vocabulary
 
 _PROMPT_TAIL = 32  # enough tokens to hold a reasoning tag that is spelled out letter by letter
@@ -93,16 +94,29 @@ class Renderer:
         return self._writer.vocabulary.decode(ids)
 
     def _parse(
-        self, ids: Sequence[int], tools: Sequence[ToolSchema], prompt_ids: Sequence[int] | None
+        self,
+        ids: Sequence[int],
+        tools: Sequence[ToolSchema],
+        prompt_ids: Sequence[int] | None,
+        stop: Sequence[str] = (),
+        forced_ids: Sequence[int] = (),
     ) -> ParsedReply:
+        """`forced_ids` start the reply, and stand between `prompt_ids` and `ids`."""
         dialect, stopped = self._writer.dialect, self._stopped(ids)
-        text = self.decode(ids[:-1] if stopped else ids)
+        sampled = ids[:-1] if stopped else ids
+        text = self.decode([*forced_ids, *sampled])
         if prompt_ids is not None:
             in_reasoning = self._opens_reasoning(self.decode(prompt_ids[-_PROMPT_TAIL:]))
         else:
             has_closing_tag = dialect.reasoning_tags[1] in text
             in_reasoning = self._usually_opens_reasoning and (has_closing_tag or not stopped)
-        return dialect.parse(text, tools, in_reasoning)
+        whole = dialect.parse(text, tools, in_reasoning)
+        if not stop or (string := first_stop(self.decode(sampled), stop)) is None:
+            return whole
+        before = dialect.parse(text.rpartition(string)[0], tools, in_reasoning)
+        parsed = whole if len(whole.calls) > len(before.calls) else before  # the string may close a call
+        parsed.stop_string, parsed.reasoning_is_open = string, whole.reasoning_is_open
+        return parsed
 
     def _reply(self, ids: Sequence[int], parsed: ParsedReply, id_seed: str, taken_ids: set[str]) -> Reply:
         """A call keeps the id that the model wrote, unless that is taken. Its id is added to `taken_ids`."""
@@ -120,7 +134,8 @@ class Renderer:
             reasoning=parsed.reasoning.strip(),
             tool_calls=calls,
             malformed=parsed.malformed,
-            finish="stop" if self._stopped(ids) else "length",
+            finish="stop" if self._stopped(ids) or parsed.stop_string else "length",
+            stop_string=parsed.stop_string,
         )
 
     def _full_text(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:

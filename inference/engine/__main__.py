@@ -30,7 +30,8 @@ async def serve(config: Config, index: int) -> None:
     engine = Engine(
         model, config.model.max_length, inference.cache_tokens, returns_routing=config.trainer.router_replay
     )
-    runner = web.AppRunner(application(engine, config.model.name), handler_cancellation=True, access_log=None)
+    routes = application(engine, config.model.name, folder)
+    runner = web.AppRunner(routes, handler_cancellation=True, access_log=None)
     url = await listen(runner, inference.host, inference.port and inference.port + index, "inference.port")
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, engine.call, engine.close)
     register(RunFolder(config.run.dir), "worker", url=url, index=index)

@@ -1,10 +1,12 @@
 """vLLM's HTTP routes over the engine: generation and pausing."""
 
 import asyncio
+import functools
 import math
 import os
 import typing
 import uuid
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -14,11 +16,14 @@ from inference import protocol
 from inference.engine.engine import Engine
 from inference.engine.metrics import EngineMetrics
 from inference.engine.sequence import Sequence
+from inference.engine.stop_strings import StopStrings
 from inference.engine.weight_routes import weight_routes
 from inference.routed_experts import encode_routing
 from inference.serving import errors_as_json, json_reply, read_body
+from paceline._core.model_description import BadCheckpoint
 from paceline._core.process.listening import require_bearer_token
 from paceline._core.process.vitals import serve_metrics
+from paceline._core.tokenizer_files import read_tokenizer
 
 _MAX_BODY_BYTES = 64 << 20
 
@@ -27,9 +32,18 @@ class _Abort(msgspec.Struct):
     request_ids: list[str] | None = None
 
 
-def application(engine: Engine, model_name: str) -> web.Application:
+def application(engine: Engine, model_name: str, folder: Path) -> web.Application:
     """Serve it with `handler_cancellation=True`, so that a closed connection aborts its request."""
     routes = web.RouteTableDef()
+    tokenizer = functools.cache(lambda: read_tokenizer(folder))  # most runs never need it
+
+    def stop_strings(stop: list[str] | str | None) -> StopStrings | None:
+        if not stop:
+            return None
+        try:
+            return StopStrings([stop] if isinstance(stop, str) else stop, tokenizer())
+        except BadCheckpoint as error:
+            raise web.HTTPBadRequest(reason=f"stop strings need the model's tokenizer: {error}") from None
 
     @routes.post(protocol.GENERATE)
     async def generate(http: web.Request) -> web.Response:
@@ -41,7 +55,11 @@ def application(engine: Engine, model_name: str) -> web.Application:
             raise web.HTTPBadRequest(reason=problem)
         request.request_id = protocol.REQUEST_ID_PREFIX + (request.request_id or uuid.uuid4().hex)
         sequence = Sequence(
-            request, engine.max_length, engine.eos_ids, lambda: loop.call_soon_threadsafe(ended.set)
+            request,
+            engine.max_length,
+            engine.eos_ids,
+            lambda: loop.call_soon_threadsafe(ended.set),
+            stop_strings(request.sampling_params.stop),
         )
         engine.call(engine.scheduler.add, sequence)
         try:
@@ -104,10 +122,11 @@ def _problem_with(request: protocol.GenerateRequest, engine: Engine) -> str | No
         return f"token_ids must be from 0 to {engine.vocabulary_size - 1}"
     if params.routed_experts_prompt_start > len(prompt):
         return f"routed_experts_prompt_start must be from 0 to the prompt's length, {len(prompt)}"
+    if isinstance(params.stop, list) and "" in params.stop:
+        return "a stop string is empty"
     for is_asked, feature in (
         (request.stream, "stream"),
         (params.n != 1, "n other than 1"),
-        (params.stop, "stop strings"),
         (params.logprobs or params.prompt_logprobs, "logprobs of tokens that were not chosen"),
     ):
         if is_asked:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from inference.engine.caches.prefix_tree import Node
 from inference.engine.caches.routing_cache import RoutingCache
+from inference.engine.stop_strings import StopStrings
 from inference.protocol import FinishReason, GenerateRequest, VersionSpan
 
 
@@ -19,6 +20,7 @@ class Sequence:
         max_length: int,
         eos_ids: frozenset[int],
         on_end: Callable[[], object],
+        stop_strings: StopStrings | None = None,
     ) -> None:
         self.id = request.request_id
         self.salt = request.cache_salt
@@ -34,7 +36,7 @@ class Sequence:
         self.cached_tokens = 0
         self.has_started = False
         self.finish_reason: FinishReason | None = None
-        self.stop_reason: int | None = None
+        self.stop_reason: int | str | None = None
         self.on_end = on_end
         self.path: list[Node] = []
         """The cache nodes of the first tokens. `slots` has their slots."""
@@ -42,6 +44,7 @@ class Sequence:
         self.random = random.Random(params.seed)  # its own, so that batching cannot change what is drawn
         self._last_length = min(max_length, self.prompt_length + (params.max_tokens or max_length))
         self._eos_ids = frozenset() if params.ignore_eos else eos_ids
+        self._stop_strings = stop_strings
 
     @property
     def first_wanted_logits(self) -> int:
@@ -66,5 +69,7 @@ class Sequence:
             self.finish_reason = "stop"
         elif token in (self.params.stop_token_ids or ()):
             self.finish_reason, self.stop_reason = "stop", token
+        elif self._stop_strings and (string := self._stop_strings.match(self.tokens, self.prompt_length)):
+            self.finish_reason, self.stop_reason = "stop", string
         elif len(self.tokens) >= self._last_length:
             self.finish_reason = "length"

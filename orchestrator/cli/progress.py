@@ -63,6 +63,7 @@ class ProgressView:
         done = max((line.step for line in earlier), default=0)
         self._has_learnt = any(line.changed_weights for line in earlier)
         self._idle_steps = 0
+        self._branching_envs: set[str] = set()
         total = config.run.steps if config.train.envs else None
         self._task = bar.add_task("starting", total=total, completed=done)
         self._has_steps_to_take = newest_version(folder) < config.run.steps
@@ -80,6 +81,7 @@ class ProgressView:
                 self.say(_describe_step(line, self._config.run.steps))
                 self._show_pace(line)
                 self._warn_if_nothing_trains(line)
+                self._warn_of_branches(line)
             else:
                 self._scores[line.env].append(line)
                 self.say(_describe_eval(line))
@@ -105,6 +107,15 @@ class ProgressView:
             self._bar.footer = f"  {timing_line(line.timing)}"
         else:
             self.say(f"  a mean episode: {timing_line(line.timing)}{self._pace}")
+
+    def _warn_of_branches(self, line: StepLine) -> None:
+        for env in line.branch_reasons.keys() - self._branching_envs:
+            self._branching_envs.add(env)
+            text = (
+                f"the history is rewritten at every turn: {line.branch_reasons[env]}. "
+                "So each turn is trained as a sample of its own, which costs more."
+            )
+            self.say("\n".join(warning(env, text)))
 
     def _warn_if_nothing_trains(self, line: StepLine) -> None:
         self._has_learnt |= line.changed_weights

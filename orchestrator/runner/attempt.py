@@ -12,6 +12,7 @@ from orchestrator.runner.client.deadline import EpisodeDeadline
 from orchestrator.runner.client.session import Session
 from orchestrator.runner.envs import LiveEnv
 from orchestrator.runner.limit_errors import passes_on_limit
+from orchestrator.runner.model_mistakes import is_agent_turn_limit, passes_on_mistake
 from orchestrator.runner.outputs import read_metrics, read_score, read_stop
 from orchestrator.runner.stages.judge.transcript import Transcript
 from paceline._core.errors import RetryableError, one_line
@@ -104,7 +105,12 @@ class Attempt:
                 )
         except Exception as error:
             if not (session.failure or passes_on_limit(error, session)):
-                raise
+                if not passes_on_mistake(error, session):
+                    raise
+                log.debug("task %s is scored, though its agent raised %s", self._task_id, one_line(error))
+                self.episode.metrics["agent_raised"] = 1.0
+                if is_agent_turn_limit(error):
+                    self.episode.stop = "turns"
         finally:
             is_stalled = deadline.expired and session.idle_s > seconds / 2
             session.end_play()

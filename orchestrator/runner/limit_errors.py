@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 
 from orchestrator.runner.client.session import Session, SessionOver
-from orchestrator.runner.gateway.routes import ENDED_CODE, LIMIT_CODES
+from orchestrator.runner.gateway.errors import ENDED_CODE, LIMIT_CODES
 from paceline._core.errors import comes_from, text_of
 from paceline.episode import EpisodeLimit
 

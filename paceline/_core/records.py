@@ -45,6 +45,10 @@ class Turn(msgspec.Struct, kw_only=True):
     outside: OutsideTurn | None = None
     arrays: dict[str, TokenArray] = {}
     """Per-token arrays. Each goes on where the ancestors' of that name end, or else from the first token."""
+    forced_tokens: int = 0
+    """How many of the prompt's last ids start the tool call that the agent required."""
+    branch_reason: str | None = None
+    """Where its history departs from the last turn's, if that kept it from extending the sampled ids."""
 
 
 class Timing(msgspec.Struct, kw_only=True):
@@ -108,6 +112,9 @@ class GroupSummary(msgspec.Struct, kw_only=True):
     """The sum of the versions of all sampled tokens."""
     timing: Timing | None = None
     """The episodes' mean."""
+    branched_turns: int = 0
+    branch_reason: str | None = None
+    """One turn's reason, if no turn of the group extends another."""
 
 
 GroupArrays = list[list[dict[str, TokenArray]]]

@@ -33,6 +33,8 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True):
     malformed: int = 0
     """How many tool calls were cut off or unreadable. They are in neither `content` nor `tool_calls`."""
     finish: Literal["stop", "length"] = "stop"
+    stop_string: str | None = None
+    """The stop string that ended it. It was sampled, but is not in `content`."""
 
     @property
     def message(self) -> Message:

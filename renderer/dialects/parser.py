@@ -23,6 +23,7 @@ class ParsedReply:
     calls: list[ToolCall] = field(default_factory=list)
     """A call's id is empty unless the model wrote one."""
     malformed: int = 0
+    stop_string: str | None = None
 
 
 class Dialect:

@@ -32,7 +32,7 @@ async def embedded_worker(
     engine = Engine(load_model(folder, dtype).to(device), max_length, cache_tokens, **options)
     thread = threading.Thread(target=engine.loop, daemon=True)
     thread.start()
-    app = application(engine, str(folder))
+    app = application(engine, str(folder), folder)
     if middleware:
         app.middlewares.append(middleware)
     try:

@@ -20,6 +20,7 @@ _COUNTS = {
     "truncated_episodes": "Episodes that ran out of tokens, context, turns or time",
     "sampled_tokens": "Tokens sampled",
     "malformed_tool_calls": "Unreadable tool calls",
+    "branched_turns": "Turns whose history had changed, so that they did not extend the sampled ids",
 }
 
 
@@ -45,6 +46,7 @@ class EpisodeCollector(Collector):
             truncated_episodes=summary.truncated,
             sampled_tokens=summary.tokens,
             malformed_tool_calls=summary.malformed,
+            branched_turns=summary.branched_turns,
         )
         totals.stops.update(metrics.stops)
         for part, buckets in metrics.times.items():

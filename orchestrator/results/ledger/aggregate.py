@@ -36,6 +36,12 @@ def step_line(
         timing=timing,
         wall=wall,
         bottleneck=clock.bottleneck if clock else None,
+        branched_turns=sum(each.branched_turns for each in _summaries(groups)),
+        branch_reasons={
+            group.env: group.summary.branch_reason
+            for group in groups
+            if group.summary and group.summary.branch_reason
+        },
         **_counts(groups),
         **msgspec.structs.asdict(result),
     )

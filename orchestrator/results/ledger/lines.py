@@ -29,6 +29,10 @@ class StepLine(StepResult, kw_only=True):
     """The episodes' mean."""
     wall: WallTime | None = None
     bottleneck: Bottleneck | None = None
+    branched_turns: int = 0
+    """How many turns did not extend the sampled ids, because their history had changed."""
+    branch_reasons: dict[str, str] = msgspec.field(default_factory=dict)
+    """By env, where the history changed in a group whose every turn branched."""
 
 
 class EvalLine(msgspec.Struct, kw_only=True):

@@ -22,8 +22,10 @@ from paceline._core.records import Turn
 from paceline._core.reply import Message, ToolSchema
 from paceline.episode import EpisodeLimit
 from renderer import Renderer
-from renderer.conversation import Conversation
+from renderer.conversation import Conversation, Prompt
 from renderer.errors import FarTooLong
+from renderer.stop_strings import tokens_through_stop
+from renderer.tool_choice import ToolChoice
 
 
 class RendererClient:
@@ -61,7 +63,7 @@ class RendererClient:
         """Start one episode's chats, with the sampling and the template arguments of `env`."""
         chat: ChatClient
         if env and (endpoint := self.endpoint_of(env)):
-            chat = EndpointChat(self.http, endpoint, env.template_args)
+            chat = EndpointChat(self.http, endpoint, env.template_args, self.models.of(env))
         else:
             chat = RenderedChat(self, self.models.of(env).renderer, affinity)
         sampling = self.config.sampling(env) if env else self.config.train.sampling
@@ -87,11 +89,13 @@ class RendererClient:
             raise _context_limit(self.config, str(len(prompt)))
         sampling = replace(options.sampling, max_tokens=min(room, options.sampling.max_tokens or room))
         try:
-            return await self.router.generate(
+            sampled = await self.router.generate(
                 prompt, options._replace(sampling=sampling), affinity, routing_start
             )
         except (WorkerUnavailable, RequestRefused) as error:
             raise ModelFailed(str(error)) from error
+        sampled.truncate(tokens_through_stop(sampled.token_ids, sampling.stop, self.renderer.decode))
+        return sampled
 
 
 class RenderedChat:
@@ -108,14 +112,11 @@ class RenderedChat:
     ) -> Turn:
         config = self._client.config
         await self._client.router.admit_chat(options.deadline)
-        try:
-            prompt = self._conversation.prompt(messages, tools)
-        except FarTooLong:
-            raise _context_limit(config, f"more than {config.model.max_length}") from None
+        prompt = self._prompt(messages, tools, options.tool_choice)
         routed = 0 if prompt.parent is None else self._routed_tokens[prompt.parent]
         routing_start = routed if config.trainer.router_replay and options.is_trained else None
         sampled = await self._client.sample(prompt.ids, options, self._affinity, routing_start)
-        reply = self._conversation.finish(prompt, sampled.token_ids)
+        reply = self._conversation.finish(prompt, sampled.token_ids, options.sampling.stop)
         self._routed_tokens.append(routed + sum(map(len, sampled.routing)))
         return Turn(
             parent=prompt.parent,
@@ -125,13 +126,31 @@ class RenderedChat:
             versions=pack_ints(sampled.versions),
             temperature=options.sampling.temperature,
             reply=reply,
+            forced_tokens=prompt.forced,
+            branch_reason=prompt.branch_reason,
             arrays={ROUTED_EXPERTS: TokenArray.of(np.concatenate(sampled.routing))}
             if sampled.routing
             else {},
         )
 
     def full_text(self, turn: Turn) -> str:
-        return self._renderer._full_text(ints(turn.token_ids).tolist(), ints(turn.new_prompt_ids).tolist())
+        prompt, sampled = ints(turn.new_prompt_ids).tolist(), ints(turn.token_ids).tolist()
+        start = len(prompt) - turn.forced_tokens
+        return self._renderer._full_text(prompt[start:] + sampled, prompt[:start])
+
+    def count_tokens(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> int:
+        return len(self._prompt(messages, tools, choice).ids)
+
+    def _prompt(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> Prompt:
+        config = self._client.config
+        try:
+            return self._conversation.prompt(messages, tools, choice)
+        except FarTooLong:
+            raise _context_limit(config, f"more than {config.model.max_length}") from None
 
 
 def _context_limit(config: Config, tokens: str) -> EpisodeLimit:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import numpy as np
 from numpy.typing import NDArray
 
 from inference.client import WorkerClient, WorkerUnavailable
@@ -54,6 +55,12 @@ class Sampled:
     versions: list[int] = field(default_factory=list)
     routing: list[NDArray[Any]] = field(default_factory=list)
     """If asked for, the routed experts from each request, which follow each other."""
+
+    def truncate(self, count: int) -> None:
+        extra = len(self.token_ids) - count
+        del self.token_ids[count:], self.logprobs[count:], self.versions[count:]
+        if extra and self.routing:
+            self.routing = [np.concatenate(self.routing)[:-extra]]
 
 
 class Router:
@@ -115,6 +122,7 @@ class Router:
                 seed=derive_seed(seed, done),
                 logprobs=0,
                 stop_token_ids=self._stop_ids,
+                stop=sampling.stop or None,
                 routed_experts_prompt_start=skipped,
             )
             sent_at = time.monotonic()

@@ -17,6 +17,7 @@ from paceline._core.records import Hook, Turn
 from paceline._core.reply import Message, Reply, ToolSchema
 from paceline._core.seeds import derive_seed
 from paceline.episode import EpisodeLimit
+from renderer.tool_choice import AUTO, ToolChoice
 
 _NOTICEABLE_S = 0.1
 
@@ -37,6 +38,7 @@ class TurnOptions(NamedTuple):
     seed: int
     deadline: EpisodeDeadline
     is_trained: bool = False
+    tool_choice: ToolChoice = AUTO
 
 
 class ChatClient(Protocol):
@@ -49,6 +51,20 @@ class ChatClient(Protocol):
 
     def full_text(self, turn: Turn) -> str:
         """The reply with its reasoning, and the tags around that."""
+
+    def count_tokens(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> int:
+        """The length of the prompt that `answer` would send."""
+
+
+class GatewayReply(NamedTuple):
+    """A reply, with what the agent had asked of it."""
+
+    reply: Reply
+    tools: list[ToolSchema]
+    tool_choice: ToolChoice
+    wants_json: bool
 
 
 class SessionConfig(NamedTuple):
@@ -73,6 +89,8 @@ class Session:
         """A fault of the workers or the endpoint. It fails the episode even if the env swallows it."""
         self.refusal: Exception | None = None
         """Why a request got no reply. It fails the episode too, unless a later chat succeeds."""
+        self.gateway_reply: GatewayReply | None = None
+        """The last that an agent was given."""
         self.timed_out = False
         """Whether `play` ran out of time."""
         self.model_s = 0.0
@@ -124,6 +142,11 @@ class Session:
             self.limit, self.gateway_reported_limit, self._latest = ending
             self.refusal = refusal or self.refusal
 
+    def count_tokens(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> int:
+        return self._chat_client.count_tokens(messages, tools, choice)
+
     def note_activity(self) -> None:
         self._left_s_when_active = self.deadline.left_s
 
@@ -158,6 +181,7 @@ class Session:
         *,
         train: bool = True,
         seed: int | None = None,
+        tool_choice: ToolChoice = AUTO,
     ) -> int:
         """Ask the model, record the turn, and return its index in `turns`."""
         if self._is_over or (self.limit and self.limit.stop == "turns"):
@@ -173,7 +197,8 @@ class Session:
         self._chats_begun += 1
         seed = derive_seed(self._seed, self._chats_begun) if seed is None else seed
         asked = list(messages) if on_reply else ()  # a chat beside this one may add to the same list
-        turn = await self._answer(messages, tools, TurnOptions(sampling, seed, self.deadline, trained))
+        options = TurnOptions(sampling, seed, self.deadline, trained, tool_choice)
+        turn = await self._answer(messages, tools, options)
 
         now = time.perf_counter()
         turn.trained, turn.hook, turn.model_s = trained, hook, now - started
@@ -188,6 +213,7 @@ class Session:
         # A reply clears a limit or a refusal only if that came before its chat began.
         self.limit = None if self.limit is earlier_limit else self.limit
         self.refusal = None if self.refusal is earlier_refusal else self.refusal
+        self.gateway_reply = None
         self.turns.append(turn)
         if on_reply:
             on_reply(asked, tools, turn.reply)

@@ -1,3 +1,3 @@
-"""An OpenAI-compatible endpoint over the renderer client."""
+"""OpenAI's and Anthropic's HTTP APIs over the renderer client."""
 
 API_KEY_VARIABLE = "PACELINE_API_KEY"

@@ -1,5 +1,6 @@
 """Who may call the gateway, and which session answers a request."""
 
+import asyncio
 import hashlib
 import json
 import secrets
@@ -7,8 +8,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from orchestrator.runner.client.session import Session, SessionOver
 from orchestrator.runner.gateway.request import ChatRequest
+from orchestrator.runner.gateway.response_store import ResponseStore
 from paceline._core.config.schema import SamplingOverride
 from paceline.episode import EpisodeLimit
 
@@ -23,6 +27,7 @@ class EpisodeSessions:
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
+        self._responses: dict[str, ResponseStore] = {}
 
     @contextmanager
     def hosting(self, session: Session, base_url: str) -> Iterator[Session]:
@@ -32,6 +37,7 @@ class EpisodeSessions:
             yield session
         finally:
             del self._sessions[session.api_key]
+            self._responses.pop(session.api_key, None)
 
     def knows(self, api_key: str) -> bool:
         return api_key in self._sessions
@@ -39,16 +45,23 @@ class EpisodeSessions:
     def episode_of(self, api_key: str) -> Session | None:
         return self._sessions.get(api_key)
 
-    async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
+    def responses_of(self, api_key: str) -> ResponseStore:
+        return self._responses.setdefault(api_key, ResponseStore())
+
+    def session_for(self, api_key: str, request: ChatRequest) -> Session:
         session = self._sessions.get(api_key)
         # An agent in a thread or a sandbox outlives its `play`.
         if session is None or session.timed_out or session.deadline.expired:
             raise SessionOver
+        return session
+
+    async def take_turns(self, api_key: str, request: ChatRequest) -> tuple[Session, list[int]]:
+        session = self.session_for(api_key, request)
         # A shorter reply leaves every token's probability as it was, so the agent may ask for one.
         limits = (session.config.sampling.max_tokens, request.token_limit)
         override = SamplingOverride(max_tokens=min(filter(None, limits), default=None))
         try:
-            return session, await session.take_turn(request.messages, request.tools, override)
+            return session, await _take_turns(session, request, override)
         except EpisodeLimit:
             session.gateway_reported_limit = True
             raise
@@ -62,6 +75,7 @@ class OpenSessions:
     def __init__(self, new_session: Callable[[], Session], api_key: str | None) -> None:
         self._new_session, self._api_key = new_session, api_key
         self._sessions: OrderedDict[str, Session] = OrderedDict()
+        self._responses = ResponseStore()
 
     def knows(self, api_key: str) -> bool:
         given = api_key.encode(errors="replace")
@@ -70,18 +84,22 @@ class OpenSessions:
     def episode_of(self, api_key: str) -> Session | None:
         return None
 
-    async def take_turn(self, api_key: str, request: ChatRequest) -> tuple[Session, int]:
-        override = SamplingOverride(
-            temperature=request.temperature,
-            max_tokens=request.token_limit,
-            top_p=request.top_p,
-            top_k=None if request.top_k is None else max(0, request.top_k),
-        )
-        session = self._session(request.session_id or _first_message_digest(request))
-        return session, await session.take_turn(request.messages, request.tools, override, seed=request.seed)
+    def responses_of(self, api_key: str) -> ResponseStore:
+        return self._responses
 
-    def _session(self, name: str) -> Session:
+    async def take_turns(self, api_key: str, request: ChatRequest) -> tuple[Session, list[int]]:
+        body, session = request.body, self.session_for(api_key, request)
+        override = SamplingOverride(
+            temperature=body.temperature,
+            max_tokens=request.token_limit,
+            top_p=body.top_p,
+            top_k=None if body.top_k is None else max(0, body.top_k),
+        )
+        return session, await _take_turns(session, request, override)
+
+    def session_for(self, api_key: str, request: ChatRequest) -> Session:
         """A session that was forgotten costs only a fresh render of its history."""
+        name = request.body.session_id or _first_message_digest(request)
         session = self._sessions.pop(name, None)
         if session is None or len(session.turns) >= _MAX_TURNS:
             session = self._new_session()
@@ -92,6 +110,26 @@ class OpenSessions:
 
 
 SessionStore = EpisodeSessions | OpenSessions
+
+
+async def _take_turns(session: Session, request: ChatRequest, override: SamplingOverride) -> list[int]:
+    """Sample the request's `n` replies side by side, each as a turn of its own."""
+    override = replace(override, stop=[*session.config.sampling.stop, *request.stop])
+
+    async def take_turn(index: int) -> int:
+        seed = None if request.body.seed is None else request.body.seed + index
+        return await session.take_turn(
+            request.messages, request.tools, override, seed=seed, tool_choice=request.tool_choice
+        )
+
+    if request.n == 1:
+        return [await take_turn(0)]
+    tasks = [asyncio.create_task(take_turn(index)) for index in range(request.n)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _first_message_digest(request: ChatRequest) -> str:

@@ -20,6 +20,9 @@ def summarize_group(record: GroupRecord, split: Split, config: Config) -> GroupS
         record.drop_reason = record.drop_reason or add_advantages(record, config)
     turns = [turn for episode in record.episodes for turn in episode.turns]
     versions = ints(b"".join(turn.versions for turn in turns))
+    played = [turn for turn in turns if turn.hook == "play"]
+    branches = [turn.branch_reason for turn in played if turn.branch_reason]
+    always_branches = bool(branches) and all(turn.parent is None or turn.branch_reason for turn in played)
     return GroupSummary(
         rewards=[episode.reward for episode in record.episodes],
         drop_reason=record.drop_reason,
@@ -30,4 +33,6 @@ def summarize_group(record: GroupRecord, split: Split, config: Config) -> GroupS
         oldest_version=int(versions.min()) if len(versions) else None,
         version_sum=int(versions.sum()),
         timing=mean_timing(episode.timing for episode in record.episodes),
+        branched_turns=len(branches),
+        branch_reason=branches[0] if always_branches else None,
     )

@@ -29,6 +29,8 @@ class _Message(msgspec.Struct):
 class _Choice(msgspec.Struct):
     message: _Message
     finish_reason: str | None = None
+    stop_reason: Any = None
+    """vLLM and Paceline's own gateway send the stop string here."""
     malformed_tool_calls: int = 0
     """Only Paceline's own gateway sends this. Those calls come last, as stand-ins."""
 
@@ -57,6 +59,7 @@ class Completion(msgspec.Struct):
             tool_calls=[call for call in calls if call],
             malformed=calls.count(None),
             finish="length" if choice.finish_reason == "length" else "stop",
+            stop_string=choice.stop_reason if isinstance(choice.stop_reason, str) else None,
         )
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Mapping
 
 from paceline import Episode
 from paceline.envs._shared.core import comes_from, text_of, usable_time
@@ -27,7 +28,7 @@ class Trial:
         most_bytes: int,
     ) -> None:
         self.episode = episode
-        """Has `chat`, and `base_url` and `api_key` for an OpenAI client."""
+        """Has `chat`, and `base_url`, `api_key` and `sdk_env` for an SDK's client."""
         self.instruction = step.instruction
         self.session_id = session_id
         """The same for every step of the episode."""
@@ -38,8 +39,13 @@ class Trial:
         self._over: str | None = None
         self._is_lost = False
 
-    async def run(self, command: str, timeout_s: float | None = None) -> Result:
-        """Runs `command` in a new bash in the task's working directory."""
+    async def run(
+        self, command: str, timeout_s: float | None = None, *, env: Mapping[str, str] = {}
+    ) -> Result:
+        """Runs `command` in a new bash in the task's working directory.
+
+        `env` adds variables: `episode.sdk_env` for a command that is itself an agent.
+        """
         async with self._turn:
             if self._over:
                 raise TrialOver(self._over)
@@ -50,7 +56,7 @@ class Trial:
                     command,
                     seconds if math.isfinite(seconds) else None,
                     user=self._step.agent.user,
-                    env=self._step.agent.env,
+                    env={**self._step.agent.env, **env},
                     max_bytes=self._most_bytes,
                 )
             except SandboxLost as error:
@@ -64,9 +70,11 @@ class Trial:
                 raise TrialOver(self._over)
             return result
 
-    def run_blocking(self, command: str, timeout_s: float | None = None) -> Result:
+    def run_blocking(
+        self, command: str, timeout_s: float | None = None, *, env: Mapping[str, str] = {}
+    ) -> Result:
         """`run`, for an agent that is a plain `def`."""
-        return asyncio.run_coroutine_threadsafe(self.run(command, timeout_s), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(self.run(command, timeout_s, env=env), self._loop).result()
 
     def _count(self, metric: str) -> None:
         self.episode.metrics[metric] = self.episode.metrics.get(metric, 0) + 1

@@ -174,10 +174,12 @@ async def test_an_agent_may_shorten_a_reply_but_not_change_how_it_is_drawn(open_
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ({"messages": [{"role": "robot"}]}, 400, "role must be one of"),
         ({"tools": [3]}, 400, "tools[0]"),
-        ({"n": 2}, 400, "n = 2 cannot be honoured"),
-        ({"stop": ["\n"]}, 400, "stop = "),
-        ({"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"n": 129}, 400, "<= 128"),
+        ({"stop": ["x"] * 17}, 400, "length <= 16"),
+        ({"tool_choice": "required"}, 400, "tool_choice requires a tool"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, 400, "'x'"),
+        ({"response_format": {"type": "grammar"}}, 400, "response format"),
+        ({"logit_bias": {"1": 5}}, 400, "logit_bias = "),
         ({"chat_template_kwargs": {"enable_thinking": False}}, 400, "renderer.template_args"),
         ({"max_tokns": 3}, 400, "did you mean max_tokens?"),
         ({"max_tokens": 0}, 400, "max_tokens"),
@@ -233,14 +235,14 @@ async def test_a_swallowed_refusal_is_a_failure_and_not_a_reward(tries_again):
     async def play(self, episode):
         async with client_for(episode) as client:
             with pytest.raises(openai.BadRequestError):
-                await client.chat.completions.create(model="m", messages=QUESTION, stop=["x"])
+                await client.chat.completions.create(model="m", messages=QUESTION, top_logprobs=3)
             if tries_again:
                 await client.chat.completions.create(model="m", messages=QUESTION, top_p=0)
 
     async with stage(in_turn("hi")) as on:
         (episode,) = (await on.play(env_with(play=play))).episodes
     assert episode.reward == (1.0 if tries_again else None)
-    assert tries_again or "stop" in episode.error
+    assert tries_again or "top_logprobs" in episode.error
 
 
 async def test_an_overflow_beside_a_slower_chat_is_still_scored():
