@@ -7,8 +7,8 @@ from pathlib import Path
 
 from paceline._core.config.tree import ConfigError, Key, Node, dotted
 
-CODE_ARGS = ("agent", "scorer")
-"""In any env, the arguments that may name a function, as "file.py:name" or "package.module:name"."""
+CODE_ARGS = ("agent", "sandbox", "scorer")
+"""In any env, the arguments that may name code, as "file.py:name" or "package.module:name"."""
 
 
 def anchor_paths(node: Node, key: Key = ()) -> Node:

@@ -15,19 +15,17 @@ from paceline import Env, Episode, FatalError, Score, Task
 from paceline.envs._shared.arguments import Count, Seconds, check_type, load_function
 from paceline.envs._shared.core import call_hook, hint, shortened, suggestion
 from paceline.envs.terminal import agents
-from paceline.envs.terminal.sandboxes.bubblewrap import Bubblewrap
-from paceline.envs.terminal.sandboxes.containers import Containers
-from paceline.envs.terminal.sandboxes.sandbox import Backend, Limits
+from paceline.envs.terminal.sandboxes.lifecycle import SandboxLifecycle
+from paceline.envs.terminal.sandboxes.loading import load_provider
+from paceline.envs.terminal.sandboxes.provider import SandboxSpec
 from paceline.envs.terminal.steps import StepConfig, StepRunner
-from paceline.envs.terminal.tasks.files import digest_of
+from paceline.envs.terminal.tasks.files import check_copy, digest_of, files_in
 from paceline.envs.terminal.tasks.folder import TaskFolder, find_tasks, read_task
 from paceline.envs.terminal.tasks.text import BadTask
 from paceline.envs.terminal.trial import Trial
 
 log = logging.getLogger(__name__)
 
-_SANDBOXES = ("docker", "podman", "bubblewrap")
-_DEFAULT_MEMORY_MB = 2048
 _MOST_LISTED = 10
 
 
@@ -45,7 +43,9 @@ class Terminal(Env):
         agent: str = "shell",
         agent_args: dict[str, Any] | None = None,
         sandbox: str = "docker",
+        sandbox_args: dict[str, Any] | None = None,
         container_flags: list[str] | None = None,
+        prefetch_images: bool = True,
         network: bool | Literal["grader"] = False,
         pass_env: list[str] | None = None,
         memory_mb: Annotated[int, msgspec.Meta(ge=16)] | None = None,
@@ -63,16 +63,17 @@ class Terminal(Env):
         for name, kind in Terminal.__init__.__annotations__.items():
             if name not in ("network", "return"):
                 check_type(name, given[name], kind)
-        if sandbox not in _SANDBOXES:
-            raise FatalError(f"args.sandbox: there is no sandbox {sandbox!r}{hint(sandbox, _SANDBOXES)}")
         if network == "grader" and not isolate_grader:
             raise FatalError('args.network: "grader" needs args.isolate_grader = true')
-        if container_flags and sandbox == "bubblewrap":
-            raise FatalError("args.container_flags: is for docker and podman")
         root = Path(path).absolute()
-        self._backend: Backend = (
-            Bubblewrap(root) if sandbox == "bubblewrap" else Containers(sandbox, container_flags or [])
-        )
+        self._provider = load_provider(sandbox, sandbox_args or {}, container_flags or [], root)
+        if isolate_grader and not self._provider.isolates_grader:
+            raise FatalError(
+                f"args.isolate_grader: {sandbox} cannot isolate the tests from the agent. Give it `isolated` "
+                "and `isolates_grader = True`, or set this to false, which lets an agent write its own reward"
+            )
+        self._sandboxes = SandboxLifecycle(self._provider)
+        self._prefetch_images = prefetch_images
         self._step_config = StepConfig(
             agent=_agent(agent, agent_args or {}),
             command_timeout_s=command_timeout_s,
@@ -107,7 +108,7 @@ class Terminal(Env):
                 if is_oracle and not all(step.solution for step in task.steps):
                     raise BadTask(f"{folder} lacks a solution/solve.sh for the oracle to run")
                 ignored = [f"task.toml's {key} has no effect" for key in task.ignored_keys[:_MOST_LISTED]]
-                for warning in (*self._backend.check(task), *map(shortened, ignored)):
+                for warning in (*self._check(task), *map(shortened, ignored)):
                     self._warnings[warning].append(task_id)
             except (BadTask, OSError) as error:
                 problems.append(shortened(str(error)))
@@ -118,14 +119,45 @@ class Terminal(Env):
             raise BadTask("\n  ".join([heading, *problems[:_MOST_LISTED]]))
         return tasks
 
+    def _check(self, task: TaskFolder) -> list[str]:
+        if task.context.is_dir() and not task.dockerfile and not self._provider._copies_context:
+            check_copy(files_in(task.context), task.context)
+        try:
+            return self._provider.check(self._spec(task)) or []
+        except BadTask:
+            raise
+        except FatalError as error:
+            raise BadTask(f"{task.path}: {error}") from None
+
+    def _spec(self, task: TaskFolder) -> SandboxSpec:
+        environment = task.settings.environment
+        memory_mb = self._memory_mb or environment.memory_mb
+        users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
+        return SandboxSpec(
+            task_id=task.id,
+            context=task.context,
+            image=environment.docker_image,
+            dockerfile=task.dockerfile,
+            build_timeout_s=environment.build_timeout_sec,
+            workdir=environment.workdir,
+            users=tuple(dict.fromkeys(str(user) for user in users if user is not None)),
+            cpus=environment.cpus,
+            memory_mb=int(memory_mb) if memory_mb else None,
+            storage_mb=environment.storage_mb,
+            network=self._network and all(task.wants_network(step.agent) for step in task.steps),
+        )
+
+    def resources(self, task: Task) -> dict[str, float]:
+        return self._provider.resources(self._spec(self._tasks[task.id]))
+
     async def start(self) -> None:
-        await self._backend.start()
+        await self._sandboxes.start(map(self._spec, self._tasks.values()) if self._prefetch_images else ())
         for warning, ids in self._warnings.items():
             more = ", ..." if len(ids) > _MOST_LISTED else ""
             log.warning("%s: %s%s", warning, ", ".join(ids[:_MOST_LISTED]), more)
 
     async def close(self) -> None:
-        await self._backend.close()
+        await self._sandboxes.close()
 
     def tasks(self, split: str) -> list[Task]:
         if split == "train" and (marked := sum(task.has_canary for task in self._tasks.values())):
@@ -143,11 +175,8 @@ class Terminal(Env):
 
     async def setup(self, episode: Episode) -> None:
         task = self._tasks[episode.task.id]
-        limits = Limits(
-            memory_mb=int(self._memory_mb or task.settings.environment.memory_mb or _DEFAULT_MEMORY_MB),
-            network=self._network and all(task.wants_network(step.agent) for step in task.steps),
-        )
-        sandbox = await episode.stack.enter_async_context(self._backend.open(task, limits))
+        opening = self._sandboxes.open(self._spec(task), task.settings.environment.env)
+        sandbox = await episode.stack.enter_async_context(opening)
         episode.state["steps"] = steps = StepRunner(episode, task, sandbox, self._step_config)
         await steps.begin()
 

@@ -52,7 +52,7 @@ class StepRunner:
         """Plays the steps. `score` grades the last one, or one that a limit cuts short."""
         while True:
             await self._act()
-            if self._is_lost or self._step is self._task.steps[-1]:
+            if self._is_lost or self._sandbox._fault or self._step is self._task.steps[-1]:
                 return
             try:
                 await self._grade()
@@ -64,8 +64,8 @@ class StepRunner:
                 return
 
     async def score(self) -> Score:
-        if self._failure:
-            raise self._failure
+        if failure := self._failure or self._sandbox._fault:
+            raise failure
         if self._needs_grading:
             await self._grade()
         # Steps that the agent had no time for count as 0. Those that min_reward skips do not count.
@@ -89,7 +89,9 @@ class StepRunner:
                 if (result := await sandbox.run("bash setup.sh", seconds, user=ROOT)).exit_code != 0:
                     raise SandboxError(f"setup.sh of step {step.name} failed: {result.tail}")
         await self._await_health(step.healthcheck)
-        await sandbox.shell(step.agent.user)  # so that a user who does not exist is no fault of the agent's
+        # So that a user who does not exist is no fault of the agent's.
+        if (result := await sandbox.run("true", user=step.agent.user)).exit_code != 0:
+            raise SandboxError(f"the agent's user cannot run a command: {result.tail}")
         self._needs_grading = True
 
     async def _await_health(self, check: Healthcheck | None) -> None:
@@ -108,7 +110,7 @@ class StepRunner:
         try:
             await config.agent(trial)
         except Exception as error:
-            if not trial._explains(error):
+            if not (self._sandbox._fault or trial._explains(error)):
                 raise
         finally:
             trial._end()
@@ -121,6 +123,7 @@ class StepRunner:
         if self._config.isolate_grader:
             network = self._config.grader_network and self._task.wants_network(step.verifier)
             async with self._sandbox.isolated(network) as isolated:
+                isolated.workdir, isolated.env = self._sandbox.workdir, self._sandbox.env
                 rewards = await grade(isolated, step)
         else:
             rewards = await grade(self._sandbox, step)

@@ -1,1 +1,1 @@
-"""Where commands run. `sandbox.py` is the interface, and `containers.py` and `bubblewrap.py` implement it."""
+"""Where commands run. `sandbox.py` and `provider.py` are the interface, and the rest implements it."""

@@ -6,25 +6,30 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 from paceline import FatalError
+from paceline.envs.terminal.sandboxes.local import Limits, LocalProvider
 from paceline.envs.terminal.sandboxes.namespaces import NamespaceSandbox, open_sandbox
+from paceline.envs.terminal.sandboxes.provider import DEFAULT_MEMORY_MB, SandboxSpec
 from paceline.envs.terminal.sandboxes.replay import check_replay, read_recipe, replay, workdir_of
-from paceline.envs.terminal.sandboxes.sandbox import Limits, Sandbox
+from paceline.envs.terminal.sandboxes.sandbox import Sandbox
 from paceline.envs.terminal.sandboxes.shell import SandboxLost
-from paceline.envs.terminal.tasks.folder import TaskFolder
 
 _DEFAULT_STORAGE_MB = 10240
 
 
-class Bubblewrap:
+class Bubblewrap(LocalProvider):
+    """The provider of bubblewrap's sandboxes, which replays each task's Dockerfile in place of an image."""
+
+    _copies_context = True
+
     def __init__(self, tasks_folder: Path) -> None:
         # Under /usr, as in many images, these would be in plain view.
         private = {path.resolve() for path in (tasks_folder, Path.home(), Path.cwd())}
         self._hidden = {path for path in private if path.is_relative_to("/usr") and len(path.parts) > 3}
 
-    def check(self, task: TaskFolder) -> list[str]:
-        if task.path.resolve().is_relative_to("/usr"):
-            self._hidden.add(task.path.resolve())
-        return check_replay(task)
+    def check(self, spec: SandboxSpec) -> list[str]:
+        if (task := spec.context.parent.resolve()).is_relative_to("/usr"):
+            self._hidden.add(task)
+        return check_replay(spec)
 
     async def start(self) -> None:
         try:
@@ -34,18 +39,14 @@ class Bubblewrap:
             needs = "It needs version 0.8 or newer, and user namespaces for users other than root."
             raise FatalError(f"bubblewrap does not work here. {needs}\n{error}") from None
 
-    async def close(self) -> None:
-        pass
-
     @asynccontextmanager
-    async def open(self, task: TaskFolder, limits: Limits) -> AsyncIterator[Sandbox]:
-        environment = task.settings.environment
-        recipe = await asyncio.to_thread(read_recipe, task)
-        storage_mb = min(environment.storage_mb or _DEFAULT_STORAGE_MB, limits.memory_mb)
+    async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        recipe = await asyncio.to_thread(read_recipe, spec)
+        limits = Limits(memory_mb=spec.memory_mb or DEFAULT_MEMORY_MB, network=spec.network)
+        storage_mb = min(spec.storage_mb or _DEFAULT_STORAGE_MB, limits.memory_mb)
         async with self._sandbox(limits, storage_mb) as sandbox:
-            await replay(recipe, sandbox, task)
-            sandbox.workdir = workdir_of(task, recipe)
-            sandbox.env = {**recipe.env, **environment.env}
+            await replay(recipe, sandbox, spec)
+            sandbox.workdir, sandbox.env = workdir_of(spec, recipe), recipe.env
             yield sandbox
 
     def _sandbox(self, limits: Limits, storage_mb: float) -> AbstractAsyncContextManager[NamespaceSandbox]:

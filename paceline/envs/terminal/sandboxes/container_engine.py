@@ -3,13 +3,18 @@
 import asyncio
 import contextlib
 import os
+import re
 import resource
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 
 from paceline import RetryableError
-from paceline.envs.terminal.sandboxes.sandbox import MAX_PROCESSES
+from paceline.envs.terminal.sandboxes.local import MAX_PROCESSES
+
+_PROXY_SCHEMES = ("http", "https", "ftp", "all", "no")
+_PROXY_VARIABLES = [name for each in _PROXY_SCHEMES for name in (f"{each}_proxy", f"{each.upper()}_PROXY")]
 
 
 class EngineFailed(RetryableError):
@@ -43,9 +48,26 @@ class ContainerEngine:
         return [
             *(f"--memory={memory_mb}m", f"--memory-swap={memory_mb}m", f"--pids-limit={MAX_PROCESSES}"),
             *([f"--cpus={min(cpus, os.cpu_count() or 1):g}"] if cpus else []),
-            *(["--http-proxy=false"] if self.is_podman else []),  # a proxy's URL may hold a password
             *self.ulimits,
         ]
+
+    def without_proxies(
+        self, image_env: Mapping[str, str], user_flags: Sequence[str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """Flags and variables for `run` that keep out the host's proxies, whose URLs may hold a password.
+
+        Docker takes them from its config.json, and Podman from its own variables and containers.conf.
+        """
+        asked_for = set(re.findall(r"\w+", " ".join(user_flags)))
+        names = [name for name in _PROXY_VARIABLES if name not in asked_for]
+        # To Docker, a name without a value means "unset", if its own process lacks the variable too.
+        unset = "--unsetenv" if self.is_podman else "--env"
+        flags = [
+            f"--env={name}={image_env[name]}" if name in image_env else f"{unset}={name}" for name in names
+        ]
+        if self.is_podman:
+            return ["--http-proxy=false", *flags], self.env
+        return flags, {name: value for name, value in self.env.items() if name not in names}
 
     async def call(self, *arguments: str, timeout_s: float = 300, text: str = "") -> str:
         """Runs a command with `text` as its input. It uses files, not pipes, so our death cannot break it."""

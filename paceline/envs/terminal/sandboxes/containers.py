@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -12,27 +12,28 @@ from paceline import FatalError
 from paceline.envs.terminal.sandboxes.container_engine import ContainerEngine, EngineFailed
 from paceline.envs.terminal.sandboxes.images import Image, Images
 from paceline.envs.terminal.sandboxes.janitor import Janitor
-from paceline.envs.terminal.sandboxes.sandbox import ROOT, Limits, Sandbox, User
+from paceline.envs.terminal.sandboxes.local import LocalProvider, ShellSandbox
+from paceline.envs.terminal.sandboxes.provider import DEFAULT_MEMORY_MB, SandboxSpec
+from paceline.envs.terminal.sandboxes.sandbox import ROOT, Sandbox
 from paceline.envs.terminal.sandboxes.shell import SandboxLost, Shell, open_shell
-from paceline.envs.terminal.tasks.files import check_copy, files_in
-from paceline.envs.terminal.tasks.folder import TaskFolder
 from paceline.envs.terminal.tasks.text import BadTask, read_text
 
 _NO_ENGINE = 'Where there is no container engine, set args.sandbox = "bubblewrap".'
 
 
-class Containers:
+class Containers(LocalProvider):
+    """The provider of Docker's or Podman's containers."""
+
     def __init__(self, engine: str, flags: Sequence[str]) -> None:
         self._engine, self._flags = ContainerEngine(engine), flags
-        self._images = Images(self._engine)
+        self._images: dict[str, Image] = {}
 
-    def check(self, task: TaskFolder) -> list[str]:
-        if not (task.dockerfile or task.settings.environment.docker_image):
-            raise BadTask(f"{task.path} has neither environment/Dockerfile nor a docker_image in task.toml")
-        if task.dockerfile:
-            read_text(task.dockerfile)  # so that one which cannot be read is reported before a run
-        elif task.context.is_dir():
-            check_copy(files_in(task.context), task.context)
+    def check(self, spec: SandboxSpec) -> list[str]:
+        if not (spec.dockerfile or spec.image):
+            task = spec.context.parent
+            raise BadTask(f"{task} has neither environment/Dockerfile nor a docker_image in task.toml")
+        if spec.dockerfile:
+            read_text(spec.dockerfile)  # so that one which cannot be read is reported before a run
         return []
 
     async def start(self) -> None:
@@ -44,52 +45,51 @@ class Containers:
             raise FatalError(f"{error}\n{_NO_ENGINE}") from None
         self._janitor = await asyncio.to_thread(Janitor, self._engine)
 
+    async def prepare(self, spec: SandboxSpec) -> None:
+        self._images[spec.task_id] = await Images(self._engine).make(spec)
+
     async def close(self) -> None:
-        await self._images.close()
         await asyncio.to_thread(self._janitor.close)
 
     @asynccontextmanager
-    async def open(self, task: TaskFolder, limits: Limits) -> AsyncIterator[Sandbox]:
-        environment, image = task.settings.environment, await self._images.of(task)
-        spec = _Spec(
+    async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+        image = self._images[spec.task_id]
+        limits = self._engine.limits(spec.memory_mb or DEFAULT_MEMORY_MB, spec.cpus)
+        proxy_flags, engine_env = self._engine.without_proxies(image.env, self._flags)
+        launch = _Spec(
             engine=self._engine,
+            engine_env=engine_env,
             label=self._janitor.label,
             image=image,
-            flags=[*self._engine.limits(limits.memory_mb, environment.cpus), *self._flags],
-            network=limits.network,
-            workdir=environment.workdir or image.workdir,
-            env=environment.env,
+            flags=[*limits, *proxy_flags, *self._flags],
+            network=spec.network,
         )
-        async with _container(spec, [] if limits.network else ["--network=none"]) as container:
-            await container.run_as_root("mkdir -p /logs/{agent,artifacts,verifier} && chmod 777 /logs/*")
-            if task.context.is_dir() and not task.dockerfile:
-                await container.put(files_in(task.context), spec.workdir)
+        async with _container(launch, [] if spec.network else ["--network=none"]) as container:
             yield container
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Spec:
     engine: ContainerEngine
+    engine_env: dict[str, str]
     label: str
     image: Image
     flags: list[str]
     network: bool
-    workdir: str
-    env: Mapping[str, object]
 
 
-class _Container(Sandbox):
+class _Container(ShellSandbox):
     def __init__(self, spec: _Spec, name: str, first_shell: Shell, stack: AsyncExitStack) -> None:
-        self.workdir, self.env = spec.workdir, spec.env
+        self.workdir = spec.image.workdir
         self._spec, self._name, self._stack = spec, name, stack
         self._first_shell = first_shell
         self._shells = {self._account(None): first_shell}
 
-    def _account(self, user: User) -> str:
-        name = self._spec.image.user if user is None else str(user)
+    def _account(self, user: str | None) -> str:
+        name = self._spec.image.user if user is None else user
         return ROOT if name in ("", "root") else name
 
-    async def shell(self, user: User) -> Shell:
+    async def shell(self, user: str | None) -> Shell:
         if (account := self._account(user)) not in self._shells:
             engine = self._spec.engine
             launcher = [*engine.command, "exec", "--interactive", f"--user={account}", self._name]
@@ -130,7 +130,7 @@ async def _container(spec: _Spec, flags: list[str]) -> AsyncIterator[_Container]
     try:
         async with AsyncExitStack() as stack:
             try:
-                shell = await stack.enter_async_context(open_shell(launcher, engine.env))
+                shell = await stack.enter_async_context(open_shell(launcher, spec.engine_env))
             except SandboxLost as error:
                 raise EngineFailed(f"the container did not start: {error}") from None
             yield _Container(spec, name, shell, stack)

@@ -1,18 +1,17 @@
-"""Finds, pulls or builds each task's image, once per runner."""
+"""Finds, pulls or builds a task's image. A machine's runners take turns, so only the first does the work."""
 
-import asyncio
+import contextlib
 import hashlib
 import json
 import logging
 from dataclasses import dataclass
 
 from paceline.envs.terminal.sandboxes.container_engine import ContainerEngine, EngineFailed
-from paceline.envs.terminal.tasks.folder import TaskFolder
+from paceline.envs.terminal.sandboxes.machine_lock import machine_lock
+from paceline.envs.terminal.sandboxes.provider import SandboxSpec
 from paceline.envs.terminal.tasks.text import read_text
 
 log = logging.getLogger(__name__)
-
-_MAX_BUILDS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -20,54 +19,45 @@ class Image:
     id: str
     workdir: str
     user: str
+    env: dict[str, str]
 
 
 class Images:
+    """The images of one container engine."""
+
     def __init__(self, engine: ContainerEngine) -> None:
         self._engine = engine
-        self._made: dict[str, asyncio.Task[Image]] = {}
-        self._build_slots = asyncio.Semaphore(_MAX_BUILDS_AT_ONCE)
 
-    async def of(self, task: TaskFolder) -> Image:
-        """The task's image. A build goes on when the episode that asked for it gives up, for the next one."""
-        making = self._made.get(task.id)
-        if not making or (making.done() and making.exception()):
-            making = self._made[task.id] = asyncio.create_task(self._make(task))
-        return await asyncio.shield(making)
-
-    async def close(self) -> None:
-        for making in self._made.values():
-            making.cancel()
-        await asyncio.gather(*self._made.values(), return_exceptions=True)
-
-    async def _make(self, task: TaskFolder) -> Image:
-        environment = task.settings.environment
-        async with self._build_slots:
-            if name := environment.docker_image:
-                try:
-                    return await self._named(name, environment.build_timeout_sec)
-                except EngineFailed as error:
-                    if not task.dockerfile:
-                        raise
-                    log.warning("building task %s from its Dockerfile, since %s", task.id, error)
-            tag = f"localhost/paceline-task:{hashlib.sha256(bytes(task.context)).hexdigest()[:16]}"
-            flags = ["--pull=missing", *self._engine.ulimits] if self._engine.is_podman else []
-            build = ("build", "--force-rm", *flags, f"--tag={tag}", "--file=-", str(task.context))
-            dockerfile = read_text(task.context / "Dockerfile")
-            await self._engine.call(*build, timeout_s=environment.build_timeout_sec, text=dockerfile)
+    async def make(self, spec: SandboxSpec) -> Image:
+        if spec.image:
+            try:
+                async with machine_lock(f"{self._engine.name} {with_registry(spec.image)}"):
+                    return await self._named(spec.image, spec.build_timeout_s)
+            except EngineFailed as error:
+                if not spec.dockerfile:
+                    raise
+                log.warning("building task %s from its Dockerfile, since %s", spec.task_id, error)
+        tag = f"localhost/paceline-task:{hashlib.sha256(bytes(spec.context)).hexdigest()[:16]}"
+        flags = ["--pull=missing", "--layers", *self._engine.ulimits] if self._engine.is_podman else []
+        build = ("build", "--force-rm", *flags, f"--tag={tag}", "--file=-", str(spec.context))
+        dockerfile = read_text(spec.context / "Dockerfile")
+        # Later runners build too, from the engine's cache: only it knows whether the base image has changed.
+        async with machine_lock(f"{self._engine.name} {tag}"):
+            await self._engine.call(*build, timeout_s=spec.build_timeout_s, text=dockerfile)
             return await self._inspect(tag)
 
     async def _named(self, name: str, timeout_s: float) -> Image:
-        try:
-            return await self._inspect(name)
-        except EngineFailed:
-            await self._engine.call("pull", "--quiet", "--", with_registry(name), timeout_s=timeout_s)
-            return await self._inspect(with_registry(name))
+        for spelling in dict.fromkeys((name, with_registry(name))):
+            with contextlib.suppress(EngineFailed):
+                return await self._inspect(spelling)
+        await self._engine.call("pull", "--quiet", "--", with_registry(name), timeout_s=timeout_s)
+        return await self._inspect(with_registry(name))
 
     async def _inspect(self, name: str) -> Image:
         facts = json.loads(await self._engine.call("image", "inspect", "--", name))[0]
         config = facts.get("Config") or {}
-        return Image(facts["Id"], config.get("WorkingDir") or "/", config.get("User") or "")
+        env = dict(each.split("=", 1) for each in config.get("Env") or [] if "=" in each)
+        return Image(facts["Id"], config.get("WorkingDir") or "/", config.get("User") or "", env)
 
 
 def with_registry(name: str) -> str:

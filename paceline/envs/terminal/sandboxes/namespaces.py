@@ -10,16 +10,17 @@ import os
 import shlex
 import shutil
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from paceline import FatalError
+from paceline.envs.terminal.sandboxes.local import MAX_PROCESSES, Limits, ShellSandbox
 from paceline.envs.terminal.sandboxes.memory import keep_within
-from paceline.envs.terminal.sandboxes.sandbox import MAX_PROCESSES, Limits, Sandbox, User
+from paceline.envs.terminal.sandboxes.sandbox import Sandbox
 from paceline.envs.terminal.sandboxes.shell import SandboxLost, Shell, open_shell
 
 BASE_ENV = {
@@ -76,21 +77,19 @@ class _Spec:
     holder: NamespaceHolder
     tree: str
     network: bool
-    workdir: str = "/"
-    env: Mapping[str, object] = field(default_factory=dict)
     can_write_etc: bool = False
     stage_tree: str | None = None
 
 
-class NamespaceSandbox(Sandbox):
+class NamespaceSandbox(ShellSandbox):
     def __init__(self, spec: _Spec, shell: Shell) -> None:
-        self._spec, self._shell, self.workdir, self.env = spec, shell, spec.workdir, spec.env
+        self._spec, self._shell = spec, shell
 
-    async def shell(self, user: User) -> Shell:
+    async def shell(self, user: str | None) -> Shell:
         return self._shell
 
     def isolated(self, network: bool) -> AbstractAsyncContextManager[Sandbox]:
-        return _open(replace(self._spec, network=network, workdir=self.workdir, env=self.env))
+        return _open(replace(self._spec, network=network))
 
     def for_building(self, stage: "NamespaceSandbox | None" = None) -> AbstractAsyncContextManager[Sandbox]:
         """A sandbox with these files that may write to /etc, by which an agent could change its grader."""

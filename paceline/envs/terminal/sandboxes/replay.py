@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack, nullcontext
 
 from paceline.envs.terminal.sandboxes.dockerignore import not_ignored
 from paceline.envs.terminal.sandboxes.namespaces import BASE_ENV, READ_ONLY, STAGE_MOUNT, NamespaceSandbox
+from paceline.envs.terminal.sandboxes.provider import SandboxSpec
 from paceline.envs.terminal.sandboxes.sandbox import Sandbox, SandboxError
 from paceline.envs.terminal.tasks.dockerfile import Action, Copy, CopyFromStage, Recipe, Run, read_dockerfile
 from paceline.envs.terminal.tasks.files import Files, check_copy, files_in
-from paceline.envs.terminal.tasks.folder import TaskFolder
 from paceline.envs.terminal.tasks.text import BadTask
 
 _INSTALLERS = ("apt-get", "apt", "apk", "dnf", "yum", "pip", "pip3")
@@ -24,46 +24,47 @@ _ADVICE = (
 )
 
 
-def read_recipe(task: TaskFolder) -> Recipe:
-    if task.dockerfile:
-        recipe = read_dockerfile(task.dockerfile, BASE_ENV)
+def read_recipe(spec: SandboxSpec) -> Recipe:
+    if spec.dockerfile:
+        recipe = read_dockerfile(spec.dockerfile, BASE_ENV)
     else:
         recipe = Recipe(BASE_ENV)
-        if task.context.is_dir():
-            recipe.actions.append(Copy(str(task.context), task.context, f"{workdir_of(task, recipe)}/"))
+        if spec.context.is_dir():
+            recipe.actions.append(Copy(str(spec.context), spec.context, f"{workdir_of(spec, recipe)}/"))
     for action in _all_actions(recipe):
         if not isinstance(action, Run):
             _refuse_if_within(READ_ONLY, action.target, action.place)
-    _refuse_if_within((*READ_ONLY, "/etc"), workdir_of(task, recipe), f"{task.path}, its working directory")
+    _refuse_if_within(
+        (*READ_ONLY, "/etc"), workdir_of(spec, recipe), f"{spec.context.parent}, its working directory"
+    )
     for copy in _all_actions(recipe):
         if isinstance(copy, CopyFromStage) and _is_within(READ_ONLY, f"/{copy.pattern}"):
             raise BadTask(f"{copy.place}: /{copy.pattern} cannot be copied. {_ADVICE}")
     return recipe
 
 
-def workdir_of(task: TaskFolder, recipe: Recipe) -> str:
-    return posixpath.join("/", task.settings.environment.workdir or recipe.workdir or "/app")
+def workdir_of(spec: SandboxSpec, recipe: Recipe) -> str:
+    return posixpath.join("/", spec.workdir or recipe.workdir or "/app")
 
 
-def check_replay(task: TaskFolder) -> list[str]:
+def check_replay(spec: SandboxSpec) -> list[str]:
     """Raises `BadTask` if the build cannot be replayed, or else returns how it differs from a container's."""
-    actions = _all_actions(read_recipe(task))
+    actions = _all_actions(read_recipe(spec))
     for action in actions:
         if isinstance(action, Copy):
-            check_copy(_files_of(action, task), action.place)
-    phases = [phase for step in task.steps for phase in (step.agent, step.verifier)]
+            check_copy(_files_of(action, spec), action.place)
     installs = any(isinstance(each, Run) and _INSTALLS.search(each.command) for each in actions)
-    has_only_image = task.settings.environment.docker_image and not task.dockerfile
+    has_only_image = spec.image and not spec.dockerfile
     differences = {
         "skips the Dockerfile's package installs, so this machine must have those packages": installs,
         "cannot use docker_image, and there is no Dockerfile to stand in for it": has_only_image,
-        "has one user, and ignores `user`": any(phase.user not in (None, 0, "0", "root") for phase in phases),
+        "has one user, and ignores `user`": any(user not in ("0", "root") for user in spec.users),
     }
     return [f"bubblewrap {what}" for what, applies in differences.items() if applies]
 
 
-async def replay(recipe: Recipe, sandbox: NamespaceSandbox, task: TaskFolder) -> None:
-    seconds, place = task.settings.environment.build_timeout_sec, ""
+async def replay(recipe: Recipe, sandbox: NamespaceSandbox, spec: SandboxSpec) -> None:
+    seconds, place = spec.build_timeout_s, ""
     sandboxes = {recipe: sandbox}
     try:
         async with asyncio.timeout(seconds), AsyncExitStack() as stack:
@@ -72,7 +73,7 @@ async def replay(recipe: Recipe, sandbox: NamespaceSandbox, task: TaskFolder) ->
                     sandboxes[stage] = await stack.enter_async_context(sandbox.new_stage())
                 for action in stage.actions:
                     place = action.place
-                    await _apply(action, sandboxes[stage], sandboxes, task)
+                    await _apply(action, sandboxes[stage], sandboxes, spec)
     except TimeoutError:
         raise SandboxError(f"{place}: the build took longer than {seconds:g} s") from None
     except SandboxError as error:
@@ -93,7 +94,7 @@ def _refuse_if_within(folders: tuple[str, ...], path: str, place: str) -> None:
 
 
 async def _apply(
-    action: Action, sandbox: NamespaceSandbox, stages: dict[Recipe, NamespaceSandbox], task: TaskFolder
+    action: Action, sandbox: NamespaceSandbox, stages: dict[Recipe, NamespaceSandbox], spec: SandboxSpec
 ) -> None:
     if isinstance(action, CopyFromStage):
         async with sandbox.for_building(stages[action.stage]) as builder:
@@ -105,7 +106,7 @@ async def _apply(
         if isinstance(action, Run):
             await _run(action, builder)
         else:
-            await _copy(action, builder, task)
+            await _copy(action, builder, spec)
 
 
 async def _run(run: Run, sandbox: Sandbox) -> None:
@@ -114,8 +115,8 @@ async def _run(run: Run, sandbox: Sandbox) -> None:
         raise SandboxError(f"failed with exit code {result.exit_code}: {result.tail}")
 
 
-async def _copy(copy: Copy, sandbox: Sandbox, task: TaskFolder) -> None:
-    folder, files = copy.target, await asyncio.to_thread(_files_of, copy, task)
+async def _copy(copy: Copy, sandbox: Sandbox, spec: SandboxSpec) -> None:
+    folder, files = copy.target, await asyncio.to_thread(_files_of, copy, spec)
     if not copy.source.is_dir():
         if not files:
             return
@@ -125,10 +126,10 @@ async def _copy(copy: Copy, sandbox: Sandbox, task: TaskFolder) -> None:
     await sandbox.put(files, folder, mode=copy.mode)
 
 
-def _files_of(copy: Copy, task: TaskFolder) -> Files:
+def _files_of(copy: Copy, spec: SandboxSpec) -> Files:
     if copy.source.is_dir():
-        return not_ignored(files_in(copy.source), task.context)
-    return dict.fromkeys(not_ignored({copy.source.name: copy.source}, task.context), copy.source.resolve())
+        return not_ignored(files_in(copy.source), spec.context)
+    return dict.fromkeys(not_ignored({copy.source.name: copy.source}, spec.context), copy.source.resolve())
 
 
 async def _copy_from_stage(copy: CopyFromStage, sandbox: Sandbox) -> None:

@@ -1,4 +1,4 @@
-"""What every kind of sandbox offers."""
+"""The interface of one sandbox, and the operations that Paceline builds on it."""
 
 import asyncio
 import io
@@ -7,87 +7,94 @@ import tarfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Protocol
+from types import MappingProxyType
+from typing import final
 
-from paceline.envs.terminal.sandboxes.shell import Result, Shell
+from paceline.envs.terminal.sandboxes.shell import Result, SandboxLost, without_middle
 from paceline.envs.terminal.tasks.files import Files
-from paceline.envs.terminal.tasks.folder import TaskFolder
 from paceline.envs.terminal.tasks.text import runnable
 
-User = str | int | None
-"""None is the image's own."""
 ROOT = "0"
-MAX_PROCESSES = 1024
 
 
 class SandboxError(Exception):
     """A command of our own failed."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    memory_mb: int
-    network: bool
-
-
 class Sandbox(ABC):
-    """One episode's files and processes, in which commands run."""
+    """One episode's files and processes. A subclass defines `exec`, `upload` and, if it can, `isolated`."""
 
-    workdir: str
-    env: Mapping[str, object]
+    workdir: str = "/"
+    """The image's working directory."""
+    env: Mapping[str, object] = MappingProxyType({})
+    """Variables of the image that `exec` does not set by itself."""
+    _fault: Exception | None = None  # kept, since an agent may swallow it and would then be scored
 
     @abstractmethod
-    async def shell(self, user: User) -> Shell: ...
+    async def exec(self, command: str, user: str | None, timeout_s: float | None) -> Result:
+        """Runs `command` in a new bash with no input. `user` is a name or number, or None for the image's.
+
+        It returns when that bash ends; what it started in the background lives on. After `timeout_s` it is
+        killed with its children. Raises `SandboxLost` only if a command may have ended the sandbox.
+        """
 
     @abstractmethod
+    async def upload(self, archive: bytes, folder: str) -> None:
+        """Unpacks a tar archive into `folder` as root, and makes the folder if need be."""
+
     def isolated(self, network: bool) -> AbstractAsyncContextManager["Sandbox"]:
         """A second sandbox with these files. This one cannot reach its processes, /tests or /logs/verifier.
 
-        If both have the network or both lack it, servers that run here answer there on loopback.
+        If both have the network or both lack it, servers that run here should answer there on loopback.
         """
+        raise NotImplementedError(f"{type(self).__name__} must define isolated()")
 
+    @final
     async def run(
         self,
         command: str,
         timeout_s: float | None = None,
         *,
-        user: User = None,
+        user: str | int | None = None,
         env: Mapping[str, object] | None = None,
         max_bytes: int = 10_000,
     ) -> Result:
+        """Runs a command in the working directory, with the task's variables."""
         variables = [shlex.quote(f"{name}={value}") for name, value in {**self.env, **(env or {})}.items()]
         opening = f"{{ cd {shlex.quote(self.workdir)}; export PWD {' '.join(variables)}; }} 2>/dev/null"
-        shell = await self.shell(user)
-        return await shell.run(f"{opening}; eval {shlex.quote(command)}", timeout_s, max_bytes)
+        # No program can be given a NUL or a lone surrogate, and a model may write either.
+        script = f"{opening}; eval {shlex.quote(command)}".replace("\0", "").encode(errors="replace").decode()
+        try:
+            return await self._exec_shortened(
+                script, None if user is None else str(user), timeout_s, max_bytes
+            )
+        except SandboxLost:
+            raise
+        except Exception as error:
+            self._fault = error
+            raise
 
+    @final
     async def run_as_root(self, command: str, max_bytes: int = 10_000) -> str:
         """Runs a command of our own as root, without the task's PATH, and gives its output."""
-        if (result := await (await self.shell(ROOT)).run(command, None, max_bytes)).exit_code != 0:
+        if (result := await self._exec_shortened(command, ROOT, None, max_bytes)).exit_code != 0:
             raise SandboxError(f"`{command}` failed in the sandbox: {result.tail}")
         return result.output
 
+    @final
     async def put(self, files: Files, folder: str, *, scripts: str = "", mode: int | None = None) -> None:
         """Copies files in, without a mount. Those that match the pattern `scripts` are made runnable."""
-        data, target = await asyncio.to_thread(_pack, files, scripts, mode), shlex.quote(folder)
-        shell = await self.shell(ROOT)
-        result = await shell.run_with_input(f"mkdir -p {target} && tar -xof - -C {target}", data)
-        if result.exit_code != 0:
-            raise SandboxError(f"files could not be put in {folder}: {result.tail}")
+        await self.upload(await asyncio.to_thread(_pack, files, scripts, mode), folder)
 
-
-class Backend(Protocol):
-    """A kind of sandbox: containers or bubblewrap."""
-
-    def check(self, task: TaskFolder) -> list[str]:
-        """Raises `BadTask` if the task cannot be played here, or else returns warnings. Starts nothing."""
-
-    async def start(self) -> None: ...
-
-    async def close(self) -> None: ...
-
-    def open(self, task: TaskFolder, limits: Limits) -> AbstractAsyncContextManager[Sandbox]: ...
+    async def _exec_shortened(
+        self, command: str, user: str | None, timeout_s: float | None, max_bytes: int
+    ) -> Result:
+        result = await self.exec(command, user, timeout_s)
+        if not (isinstance(result, Result) and isinstance(result.output, str)):
+            raise TypeError(f"{type(self).__name__}.exec must return a Result whose output is a str")
+        return replace(result, output=without_middle(result.output, max_bytes))
 
 
 def _pack(files: Files, scripts: str, mode: int | None) -> bytes:

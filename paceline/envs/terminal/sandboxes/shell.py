@@ -20,11 +20,13 @@ _CODE_DIGITS = 3
 
 
 class SandboxLost(Exception):
-    """The sandbox's shell has ended, or no longer answers."""
+    """The sandbox has ended or no longer answers, as a command can bring about. Its step is still graded."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """How a command ended."""
+
     output: str
     """Standard output and error together. A long one loses its middle."""
     exit_code: int | None
@@ -51,6 +53,12 @@ class _Output:
         lost = self.size - len(self._head) - len(self._tail)
         gap = b"\n[%d bytes left out]\n" % lost if lost else b""
         return (self._head + gap + self._tail).decode(errors="replace")
+
+
+def without_middle(text: str, max_bytes: int) -> str:
+    output = _Output(max_bytes)
+    output.add(text.encode(errors="replace"))
+    return output.text()
 
 
 class Shell:
