@@ -26,7 +26,7 @@ install: $(VENV)/installed
 
 install-vllm: $(VLLM_VENV)/installed
 
-install-libraries: $(VENV)-classic-verifiers/installed
+install-libraries: $(VENV)-classic-verifiers/installed $(VENV)-agents/installed
 
 # The tests themselves never reach the hub. One file comes first to fix the commit,
 # because a mirror may name a newer commit than it holds.
@@ -56,6 +56,7 @@ test-slow-and-vllm: install-model install-vllm
 test-libraries: install-libraries
 	$(OFFLINE) $(VENV)-optional/bin/python -m $(PYTEST) -m "library(name='optional')" $(LIBRARY_TESTS)
 	$(OFFLINE) $(VENV)-classic-verifiers/bin/python -m $(PYTEST) -m "library(name='classic-verifiers')" $(LIBRARY_TESTS)
+	$(OFFLINE) $(VENV)-agents/bin/python -m $(PYTEST) -m "library(name='agents')" $(LIBRARY_TESTS)
 
 test-extended: test-slow-and-vllm test-libraries
 
@@ -83,6 +84,9 @@ $(VENV)-optional/installed: tests/libraries/optional.txt $(VENV)/installed
 	$(install-over)
 
 $(VENV)-classic-verifiers/installed: tests/libraries/classic-verifiers.txt $(VENV)-optional/installed
+	$(install-over)
+
+$(VENV)-agents/installed: tests/libraries/agents.txt $(VENV)-optional/installed
 	$(install-over)
 
 # A virtual environment with the packages that the first prerequisite lists, over those of the second.

@@ -78,9 +78,14 @@ class Renderer:
         ids: Sequence[int],
         tools: Sequence[ToolSchema] | None = None,
         prompt_ids: Sequence[int] | None = None,
+        *,
+        stop: Sequence[str] = (),
     ) -> Reply:
-        """Parses sampled ids into text, reasoning and tool calls. Never raises, whatever the ids."""
-        parsed = self._parse(ids, read_tools(tools), prompt_ids)
+        """Parses sampled ids into text, reasoning and tool calls. Never raises, whatever the ids.
+
+        `stop` has the stop strings that the ids were sampled with.
+        """
+        parsed = self._parse(ids, read_tools(tools), prompt_ids, stop)
         seed = f"{0 if prompt_ids is None else len(prompt_ids)} {parsed.calls}"
         return self._reply(ids, parsed, seed, taken_ids=set())
 
@@ -111,9 +116,10 @@ class Renderer:
             has_closing_tag = dialect.reasoning_tags[1] in text
             in_reasoning = self._usually_opens_reasoning and (has_closing_tag or not stopped)
         whole = dialect.parse(text, tools, in_reasoning)
-        if not stop or (string := first_stop(self.decode(sampled), stop)) is None:
+        written = self.decode(sampled) if stop else ""
+        if (string := first_stop(written, stop)) is None:
             return whole
-        before = dialect.parse(text.rpartition(string)[0], tools, in_reasoning)
+        before = dialect.parse(text.removesuffix(written[written.index(string) :]), tools, in_reasoning)
         parsed = whole if len(whole.calls) > len(before.calls) else before  # the string may close a call
         parsed.stop_string, parsed.reasoning_is_open = string, whole.reasoning_is_open
         return parsed

@@ -52,6 +52,17 @@ def test_a_conversation_extends_its_sampled_ids(client, headers):
     assert second.prompt_token_ids[: len(before)] == before
 
 
+def test_the_responses_and_messages_apis_sample_what_chat_completions_do(client):
+    chat = ask(client, max_tokens=20, temperature=0)
+    response = client.responses.create(model="m", input="hello", max_output_tokens=20, temperature=0)
+    body = {"model": "m", "messages": HELLO, "max_tokens": 20, "temperature": 0}
+    message = client.post("/messages", body=body, cast_to=object)
+    assert response.output_text == message["content"][-1]["text"] == chat.choices[0].message.content
+    assert response.usage.input_tokens == message["usage"]["input_tokens"] == chat.usage.prompt_tokens
+    following = client.responses.create(model="m", input="hello", previous_response_id=response.id)
+    assert following.usage.input_tokens > response.usage.total_tokens
+
+
 def test_an_eval_at_an_endpoint_needs_no_model_and_says_which_path_it_took(client, tmp_path):
     endpoint = f'eval.envs.held_out.endpoint={{url="{client.base_url}", api_key_env="PACELINE_API_KEY"}}'
     with Run(tmp_path, "org/not-here", endpoint) as run:

@@ -19,6 +19,7 @@ from paceline._core.config.schema import Sampling
 from paceline._core.http_session import http_session
 from paceline._core.models.checkpoint.files import mapped_tensors
 from paceline._core.models.checksums import checksum, weights_digest
+from paceline._core.tokenizer_files import read_tokenizer
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.requests import PROMPT, ask, assert_exact
 from tests.support.servers import MAX_LENGTH
@@ -206,6 +207,19 @@ async def test_greedy_equals_generate_and_stops_at_a_stop_token(client, tiny_mod
     assert (await ask(client, temperature=0)).choices[0].token_ids == expected
     (choice,) = (await ask(client, temperature=0, stop_token_ids=[expected[5]])).choices
     assert (choice.token_ids, choice.finish_reason) == (expected[: expected.index(expected[5]) + 1], "stop")
+
+
+async def test_nothing_is_sampled_after_a_stop_string(client, tiny_model):
+    tokenizer = read_tokenizer(tiny_model)
+    (free,) = (await ask(client, max_tokens=100, seed=1)).choices
+    texts = [tokenizer.decode(free.token_ids[:end], skip_special_tokens=False) for end in range(101)]
+    ends = (
+        end for end in range(3, 100) if texts[end][-3:].isascii() and texts[end][-3:] not in texts[end - 1]
+    )
+    stop = texts[end := next(ends)][-3:]
+    (choice,) = (await ask(client, max_tokens=100, seed=1, stop=["never written", stop])).choices
+    assert (choice.token_ids, choice.finish_reason) == (free.token_ids[:end], "stop")
+    assert len(choice.logprobs.content) == end
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,9 @@
-"""Keeps the items of earlier responses, for `previous_response_id` and for references to items."""
+"""Keeps the items of earlier responses, for requests that name one in place of sending its history."""
 
 import hashlib
 import json
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,18 +25,18 @@ class ResponseStore:
         self._by_digest: WeakValueDictionary[bytes, _Item] = WeakValueDictionary()
         self._by_id: WeakValueDictionary[str, _Item] = WeakValueDictionary()
 
-    def add(self, response_id: str, inputs: list[Json], outputs: list[Json]) -> None:
+    def add(self, response_id: str, inputs: list[Json], outputs: Sequence[Json] = ()) -> None:
+        """`outputs` can also be found by their own ids."""
         held = [self._shared(item) for item in outputs]
         self._by_id.update({item["id"]: item for item in held})
         self._histories[response_id] = [*map(self._shared, inputs), *held]
         if len(self._histories) > _MAX_RESPONSES:
             self._histories.popitem(last=False)
 
-    def history(self, response_id: str) -> list[Json]:
+    def history(self, response_id: str) -> list[Json] | None:
         """Return the input and output items of that response, and of those before it."""
         if response_id not in self._histories:
-            message = f"Previous response with id {response_id!r:.100} not found."
-            raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
+            return None
         self._histories.move_to_end(response_id)
         return self._histories[response_id]
 

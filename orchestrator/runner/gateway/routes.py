@@ -81,10 +81,12 @@ class _Routes:
         return await self._answer(http, Response(await self._fields(http), self._client, store))
 
     async def messages(self, http: web.Request) -> web.StreamResponse:
-        return await self._answer(http, Message(await self._fields(http), self._client))
+        store = self._sessions.responses_of(self._key(http))
+        return await self._answer(http, Message(await self._fields(http), self._client, store))
 
     async def count_tokens(self, http: web.Request) -> web.Response:
-        request = Message(await self._fields(http), self._client, is_count=True).request
+        store = self._sessions.responses_of(self._key(http))
+        request = Message(await self._fields(http), self._client, store, is_count=True).request
         session = self._sessions.session_for(self._given_key(http), request)
         tokens = session.count_tokens(request.messages, request.tools, request.tool_choice)
         return _json_reply({"input_tokens": tokens})

@@ -21,7 +21,7 @@ def completion(content=None, arguments=None):
 def play(monkeypatch):
     monkeypatch.setenv("OUTSIDE_KEY", "sk-secret")
 
-    async def play(*responses):
+    async def play(*responses, **settings):
         remaining, requests = iter(responses), []
 
         async def answer(request):
@@ -33,7 +33,7 @@ def play(monkeypatch):
         app.router.add_post("/v1/chat/completions", answer)
         async with serving(app) as url, stage(None) as on:
             endpoint = {"url": f"{url}/v1/", "api_key_env": "OUTSIDE_KEY"}
-            (episode,) = (await on.play(env_with(tools=[double]), endpoint=endpoint)).episodes
+            (episode,) = (await on.play(env_with(tools=[double]), endpoint=endpoint, **settings)).episodes
         return episode, requests
 
     return play
@@ -54,6 +54,11 @@ async def test_a_tool_episode_goes_through_an_outage_and_a_broken_call(play):
         0.7,
         "double",
     )
+
+
+async def test_stop_strings_are_sent(play):
+    episode, (sent,) = await play(completion("ab"), sampling={"stop": ["</x>"]})
+    assert (sent["stop"], episode.stop) == (["</x>"], "done")
 
 
 async def test_an_overflow_is_scored(play):

@@ -11,8 +11,9 @@ from orchestrator.runner.client.renderer_client import RendererClient
 from orchestrator.runner.gateway.apis.exchange import Answer, Exchange, event
 from orchestrator.runner.gateway.apis.messages_input import InputMessage, messages_of, tools_of
 from orchestrator.runner.gateway.errors import LIMIT_CODES, ApiError
-from orchestrator.runner.gateway.fields import Body, Json, StopStrings, read_body
+from orchestrator.runner.gateway.fields import Body, Json, StopStrings, convert, read_body
 from orchestrator.runner.gateway.request import ChatRequest
+from orchestrator.runner.gateway.response_store import ResponseStore
 from paceline._core.config.schema import Positive
 from paceline._core.errors import text_of
 from paceline._core.reply import Reply
@@ -21,6 +22,7 @@ from renderer.tool_choice import ToolChoice
 _HINTS = {"thinking", "cache_control", "context_management", "diagnostics", "inference_geo", "speed"}
 _ONLY: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": ()}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_LOST_THREAD = "thread_not_found"
 _SIGNATURE = "unsigned"  # some clients drop thinking that has none
 
 
@@ -34,6 +36,11 @@ class _OutputConfig(msgspec.Struct):
     format: Json | None = None
 
 
+class _Thread(msgspec.Struct):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 class _Body(Body, kw_only=True):
     messages: list[InputMessage]
     system: str | list[Json] = ""
@@ -43,13 +50,18 @@ class _Body(Body, kw_only=True):
     tool_choice: _Choice = msgspec.field(default_factory=_Choice)
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     output_format: Json | None = None
+    thread: _Thread | None = None
 
 
 class Message(Exchange):
     """A request to /v1/messages."""
 
-    def __init__(self, fields: Json, client: RendererClient, is_count: bool = False) -> None:
+    def __init__(
+        self, fields: Json, client: RendererClient, store: ResponseStore, is_count: bool = False
+    ) -> None:
         body = read_body(fields, _Body, _HINTS, _ONLY)
+        if body.thread and body.thread.type == "continue":
+            _continue_thread(body, body.thread.previous_message_id, store)
         if not body.messages:
             raise ApiError("messages must have at least one message.")
         if body.messages[-1].role == "assistant" and not is_count:
@@ -64,16 +76,22 @@ class Message(Exchange):
             stop=body.stop_sequences,
         )
         super().__init__(request, client)
+        self._body, self._store = body, store
 
     def whole(self, answers: list[Answer]) -> Json:
         (answer,) = answers
-        reason = _stop_reason(answer.turn.reply)
+        body, reason = self._body, _stop_reason(answer.turn.reply)
+        message_id, content = f"msg_{uuid.uuid4().hex}", _blocks(answer.message())
+        if body.thread:
+            opening = {"system": body.system, "tools": body.tools}
+            reply = {"role": "assistant", "content": content}
+            self._store.add(message_id, [opening, *msgspec.to_builtins(body.messages), reply])
         return {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": message_id,
             "type": "message",
             "role": "assistant",
             "model": self._model,
-            "content": _blocks(answer.message()),
+            "content": content,
             "stop_reason": reason,
             "stop_sequence": answer.turn.reply.stop_string if reason == "stop_sequence" else None,
             "usage": {"input_tokens": answer.input_tokens, "output_tokens": answer.output_tokens},
@@ -102,12 +120,24 @@ class Message(Exchange):
 
 
 def anthropic_error(error: ApiError) -> Json:
-    """Its errors have no code, so ours goes in the message."""
+    """Most of its errors have no code, so ours goes in the message."""
     message = f"{text_of(error)} ({error.code})" if error.code else text_of(error)
     if error.code == LIMIT_CODES["context"]:
         message = f"prompt is too long: {message}"  # the words that clients look for
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code}} if error.code == _LOST_THREAD else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
+
+
+def _continue_thread(body: _Body, message_id: str, store: ResponseStore) -> None:
+    """Put back what the client has left out. If that is lost, the SDK sends it all again."""
+    if not message_id.startswith("msg_") or (held := store.history(message_id)) is None:
+        raise ApiError(f"No thread ends with {message_id!r:.100}.", status=404, code=_LOST_THREAD)
+    if body.system or body.tools:
+        raise ApiError("A thread keeps the system prompt and the tools that it was created with.")
+    opening, *earlier = held
+    body.system, body.tools = opening["system"], opening["tools"]
+    body.messages = convert(earlier, list[InputMessage]) + body.messages
 
 
 def _tool_choice(choice: _Choice) -> ToolChoice:

@@ -50,7 +50,7 @@ class Response(Exchange):
     def __init__(self, fields: Json, client: RendererClient, store: ResponseStore) -> None:
         self._body = body = read_body(fields, _Body, _HINTS, _ONLY)
         given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        earlier = store.history(body.previous_response_id) if body.previous_response_id else []
+        earlier = _history(store, body.previous_response_id) if body.previous_response_id else []
         self._items = earlier + [
             store.item(str(item["id"])) if _is_reference(item) else item for item in given
         ]
@@ -146,6 +146,13 @@ class Response(Exchange):
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         return event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields})
+
+
+def _history(store: ResponseStore, response_id: str) -> list[Json]:
+    if not response_id.startswith("resp_") or (items := store.history(response_id)) is None:
+        message = f"Previous response with id {response_id!r:.100} not found."
+        raise ApiError(message, code="previous_response_not_found", param="previous_response_id")
+    return items
 
 
 def _is_reference(item: Json) -> bool:

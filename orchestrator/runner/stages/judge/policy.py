@@ -36,7 +36,7 @@ class PolicyJudge:
         async def ask(messages: list[Message]) -> Reply:
             ids = self._client.renderer.render(messages)
             sampled = await self._sample(ids, self._sampling, deadline)
-            return self._client.renderer.parse(sampled, prompt_ids=ids)
+            return self._client.renderer.parse(sampled, prompt_ids=ids, stop=self._sampling.stop)
 
         try:
             return await ask_until_valid(ask, prompt.messages, prompt.read, self._attempts)

@@ -33,6 +33,14 @@ def through_the_gateway(trial):
         trial.run_blocking(json.load(response)["choices"][0]["message"]["content"])
 
 
+async def with_sdk_env(trial):
+    check = (
+        f'test "$ANTHROPIC_BASE_URL/v1 $OPENAI_API_KEY" = "{trial.episode.base_url} {trial.episode.api_key}"'
+    )
+    await trial.run(f"{check} && touch a", env=trial.episode.sdk_env)
+    await trial.run(f"{check} || touch b")
+
+
 async def hang(trial, ready_path):
     await trial.run("setsid sleep 86399 & sleep 86399 &")
     Path(ready_path).touch()

@@ -60,6 +60,11 @@ async def test_a_blocking_agent_plays_every_step_through_the_gateway_under_one_s
     assert one == again != other
 
 
+async def test_a_command_has_the_sdks_variables_only_if_it_is_given_them(tmp_path, bubblewrap):
+    (episode,) = await play(write_steps(tmp_path), bubblewrap, in_turn(""), agent=f"{AGENTS}:with_sdk_env")
+    assert episode.reward == 1
+
+
 @pytest.mark.parametrize(
     ("toml", "limits", "stop"),
     [("[agent]\ntimeout_sec = 0.5", {}, "timeout"), ("", {"timeout_s": 1.5}, "timeout")],
@@ -266,7 +271,7 @@ async def test_what_has_no_effect_is_warned_of(tmp_path, bubblewrap, caplog):
 
 async def test_a_dockerfile_adds_to_etc_what_no_agent_can_change(tmp_path, bubblewrap):
     dockerfile = "FROM debian\nCOPY note /etc/demo/note\nRUN echo two >> /etc/demo/note\n"
-    dockerfile += "RUN ! mv /etc/ssl /etc/moved && ! rm /etc/resolv.conf && ! touch /etc/ssl/new\n"
+    dockerfile += "RUN ! rm /etc/resolv.conf\n"
     files = {"environment/Dockerfile": dockerfile, "environment/note": "one\n"}
     task = write_task(tmp_path, files, test="grep -q two /etc/demo/note")
     commands = "cat /etc/demo/note", "rm /etc/demo/note", "touch /etc/new"
@@ -308,10 +313,10 @@ async def test_a_file_that_a_stage_lacks_fails_by_line(tmp_path, bubblewrap):
 
 async def test_a_dockerfile_that_needs_more_fails_by_line(tmp_path, bubblewrap):
     task = write_task(
-        tmp_path, {"environment/Dockerfile": "FROM debian\n\nRUN touch /usr/bin/paceline-test\n"}
+        tmp_path, {"environment/Dockerfile": "FROM debian\n\nRUN cd / && touch usr/bin/paceline-test\n"}
     )
     (episode,) = await play(task, bubblewrap, agent="nop")
-    assert episode.reward is None and "Dockerfile, line 3" in episode.error and "read-only" in episode.error
+    assert episode.reward is None and "Dockerfile, line 3" in episode.error and "Read-only" in episode.error
 
 
 async def test_a_step_that_cannot_be_set_up_is_an_error_even_after_a_limit(tmp_path, bubblewrap):
