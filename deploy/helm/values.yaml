@@ -88,3 +88,6 @@ pods:
 orchestrator: {}
 trainer: {}
 workers: {}
+# Pods that play episodes, beside the orchestrator's own runners. Each holds what its CPU and memory limits allow.
+runners:
+  count: 0

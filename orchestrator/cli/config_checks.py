@@ -35,34 +35,32 @@ def checked_config(
         needed = {"worker": config.samples_for_itself, "trainer": bool(config.train.envs)}
         if len(starts) > 1:  # `paceline worker` starts one whatever the count
             needed["worker"] &= config.inference.workers > 0
-        yield from machine_problems(config, [role for role in starts if needed[role]])
+        yield from machine_problems(config, [role for role in starts if needed.get(role)])
 
     parsed = parse_config(files, assignments or (), purpose=purpose, needs_model=needs_model)
     config = parsed.checked(on_this_machine)
+    is_runner = "runner" in starts
+    plays_here = is_runner or config.orchestrator.runners > 0
     if load_envs:
-        parsed.refuse(_key_problems(config))
-        inspection = inspect_safely(config, parsed.whole, will_play=fetch_model)
+        parsed.refuse(_key_problems(config) if plays_here else [])
+        inspection = inspect_safely(config, parsed.whole, will_play=fetch_model and plays_here)
         parsed.refuse(inspection.problems)
         parsed = replace(parsed, whole=inspection.completed(parsed.whole))
     if fetch_model:
-        parsed.refuse(_model_problems(config))
+        parsed.refuse(_model_problems(config, is_runner))
     config = parsed.checked()  # the model's context is known by now
-    if load_envs:  # once for a run, and not by each of its workers
+    if load_envs and not is_runner:  # once for a run, and not by each of its workers
         parsed.refuse(tracker_problems(config))
         for note in ignored_key_notes(config):
             print(note, file=sys.stderr)
     return config
 
 
-def _model_problems(config: Config) -> list[Problem]:
+def _model_problems(config: Config, is_runner: bool) -> list[Problem]:
+    needs_weights = config.train.envs or config.inference.workers or config.inference.weights == "broadcast"
     try:
         if config.samples_for_itself:
-            model_folder(
-                config.model.name,
-                weights=bool(
-                    config.train.envs or config.inference.workers or config.inference.weights == "broadcast"
-                ),
-            )
+            model_folder(config.model.name, weights=bool(needs_weights) and not is_runner)
     except ModelNotFound as error:
         return [(("model", "name"), str(error))]
     return []

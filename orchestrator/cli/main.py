@@ -17,6 +17,7 @@ from orchestrator.cli.live_settings import change_setting
 from orchestrator.cli.plan import print_plan
 from orchestrator.cli.rollouts import print_rollouts
 from orchestrator.cli.run import run_all, run_one
+from orchestrator.cli.runner import join_run
 from orchestrator.cli.serve import serve_model
 from orchestrator.cli.status import print_status
 from orchestrator.cluster.slurm.script import batch_script
@@ -215,6 +216,21 @@ def worker(
 ) -> None:
     """Run one inference worker."""
     run_one(checked_config(files, assignments, load_envs=False, starts=["worker"]), "worker", index)
+
+
+@app.command(rich_help_panel=_ONE_ROLE)
+def runner(
+    files: Files,
+    assignments: Assignments = None,
+    url: Annotated[
+        str | None, typer.Option(help="The orchestrator's, on a machine that lacks the run folder.")
+    ] = None,
+    index: Annotated[
+        int, typer.Option(min=0, help="Its number on this machine: picks its gateway's port.")
+    ] = 0,
+) -> None:
+    """Join a run from this machine, and play its episodes here."""
+    join_run(checked_config(files, assignments, starts=["runner"]), url, index)
 
 
 def _print_file(text: str) -> None:

@@ -31,7 +31,7 @@ _NOTICE_LOOKS_PER_S = 3  # at most, of all machines together: the disk is shared
 
 class ExitReason(msgspec.Struct, frozen=True):
     """Why a machine's commands ended. "finished" includes an operator's stop, "interrupted" and "crashed"
-    are worth another start, and "short_handed" is one worker's end while others serve."""
+    are worth another start, and "short_handed" is the end of one worker or runner among others."""
 
     kind: Literal["finished", "failed", "interrupted", "crashed", "short_handed"]
     text: str
@@ -138,5 +138,8 @@ class NodeProcesses:
         text = f"the {command.name} {describe_exit(code)}{see_log(command.log)}"
         # As under `paceline run`, a failed worker ends the run only if no other serves.
         if command.arguments[0] == "worker" and registered(self._folder, "worker"):
+            return ExitReason("short_handed", text)
+        # A runner's machine may die at any time, and it is for the orchestrator to give up without one.
+        if command.arguments[0] == "runner" and (code < 0 or registered(self._folder, "runner")):
             return ExitReason("short_handed", text)
         return ExitReason("crashed" if code < 0 else "failed", text)

@@ -4,7 +4,9 @@ daemon.py           the main loop, which joins all the parts below
 schedule/           the decisions, free of asyncio; staleness.py holds groups back so that none gets stale
 planning.py         runs the planner on the ledger's thread, and writes the files that go with a plan
 run_store.py        the open ledger and its thread
-runner_pool.py      starts the runners, sends them groups, and replaces dead ones
+runner_pool.py      sends groups to the runners that have room
+local_runners.py    starts the orchestrator's own runners, and replaces dead ones
+joined_runners.py   admits the runners of other machines, and notices when they are gone
 fleet/              finds workers, loads versions into them and checks those; dead workers get no traffic
 sample_server.py    streams batches to the trainer
 health.py           what the run waits for, and when it gives up

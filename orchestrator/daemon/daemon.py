@@ -11,6 +11,8 @@ from aiohttp import web
 
 from orchestrator.daemon.fleet.fleet import Fleet
 from orchestrator.daemon.health import RunHealth
+from orchestrator.daemon.joined_runners import JoinedRunners
+from orchestrator.daemon.local_runners import LocalRunners
 from orchestrator.daemon.metrics.exporter import MetricsExporter
 from orchestrator.daemon.planning import Planning
 from orchestrator.daemon.routes import application
@@ -35,7 +37,7 @@ from paceline._core.process.outage import OUTAGE_S
 from paceline._core.runfolder.faults import record_fault
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import register
-from paceline._core.runfolder.requests import Requests, read_requests
+from paceline._core.runfolder.requests import Requests, latest_stop, read_requests
 from paceline._core.runfolder.token import token_for
 from paceline._core.runfolder.versions import newest_checkpoint, remove_old_versions
 
@@ -67,7 +69,9 @@ class Daemon:
         self._samples = SampleServer(
             folder, config.orchestrator.silence_s, self._store.stream_item, self._wake.set
         )
-        self._runners = RunnerPool(config, config_file, self._on_report, self._on_runner_lost)
+        self._runners = RunnerPool(config, self._on_report, self._on_runner_lost)
+        self._local_runners = LocalRunners(config, config_file, self._runners)
+        self._joined_runners = JoinedRunners(config, folder, self._runners)
         self._playing: dict[int, Group] = {}
         self._outages = EnvOutages(min(OUTAGE_S, config.orchestrator.give_up_s), is_restart())
         self._health = RunHealth(
@@ -87,8 +91,9 @@ class Daemon:
         settings = self._config.orchestrator
         step = await self._store.open()
         await self._metrics.restore(step)
-        token = token_for(self._folder, settings.host)
+        token, earlier_stop = token_for(self._folder, settings.host), latest_stop(self._folder)
         routes = application(self._store, self._metrics, self._why_not_ready, token)
+        self._joined_runners.add_route(routes)
         server = web.AppRunner(routes, access_log=None)
         url = await listen(server, settings.host, settings.port, "orchestrator.port")
         samples_address = self._samples.bind(settings.host, settings.samples_port)
@@ -101,8 +106,10 @@ class Daemon:
             async with asyncio.TaskGroup() as group:
                 parts = self._fleet, self._samples, self._trackers
                 tasks = [group.create_task(part.run()) for part in parts]
-                tasks.append(group.create_task(self._runners.run(has_trained=step > 0)))
+                tasks.append(group.create_task(self._local_runners.run(has_trained=step > 0)))
                 final_state = await self._loop()
+                was_asked_to_stop = await asyncio.to_thread(latest_stop, self._folder) != earlier_stop
+                await self._joined_runners.dismiss(is_final=final_state == "done" or was_asked_to_stop)
                 for task in tasks:
                     task.cancel()
         finally:
@@ -191,7 +198,7 @@ class Daemon:
         self._outages.note_start(group, time.monotonic())
         self._runners.play(group)
 
-    def _on_report(self, message: messages.Report) -> None:
+    def _on_report(self, message: messages.News) -> None:
         if isinstance(message, RunnerVitals):
             self._metrics.runners.count(message)
             return

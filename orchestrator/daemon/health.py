@@ -77,7 +77,7 @@ class RunHealth:
 
     def give_up_if_a_role_is_missing(self, plan: Plan | None) -> None:
         now, patience_s = time.monotonic(), self._config.orchestrator.give_up_s
-        missing = self.missing_role() or self._missing_trainer(plan)
+        missing = self.missing_role() or self._missing_trainer(plan) or self._runners.lack_of_room
         if not missing or (plan and plan.is_paused):
             self._all_present_at = now
         elif now - self._all_present_at > patience_s:
@@ -91,11 +91,17 @@ class RunHealth:
         return None
 
     def _missing_runner(self) -> str:
+        if not self._config.orchestrator.runners:
+            last = self._runners.last_departure
+            return "a runner to join" + (f" ({last})" if last else "")
         fault = self._runners.start_fault
         return "a runner to start its envs" + (f" ({fault})" if fault else "")
 
     def _outage(self) -> str | None:
-        return self._missing_runner() if self._runners.start_fault else self._outages.cause
+        runners = self._runners
+        if runners.start_fault or not (runners.ready or self._config.orchestrator.runners):
+            return self._missing_runner()
+        return runners.lack_of_room or self._outages.cause
 
     def _missing_trainer(self, plan: Plan | None) -> str | None:
         is_needed = plan and self._config.train.envs and (plan.is_training or plan.done)

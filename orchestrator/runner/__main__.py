@@ -1,4 +1,4 @@
-"""A runner: `python -m orchestrator.runner CONFIG SOCKET_FD INDEX`. It ends with its socket."""
+"""A runner: `python -m orchestrator.runner CONFIG SOCKET_FD INDEX JOINS`. It ends with its socket."""
 
 import asyncio
 import gc
@@ -32,17 +32,17 @@ def _forget_signals() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-async def main(config: Config, descriptor: int, index: int) -> None:
+async def main(config: Config, descriptor: int, index: int, joins: int) -> None:
     os.set_inheritable(descriptor, False)  # or an env's child would keep it open after we die
     streams = await asyncio.open_unix_connection(sock=socket.socket(fileno=descriptor))
-    channel = Channel(*streams, messages.ToRunner)
+    channel = Channel(*streams, messages.ToRunner | messages.Welcome)
     runner, loop = Runner(config, channel, index), asyncio.get_running_loop()
     # A scheduler signals the orchestrator too, which must not take this for a crash of our groups.
     loop.add_signal_handler(signal.SIGTERM, loop.call_later, _SIGTERM_DELAY_S, channel.close)
     os.register_at_fork(after_in_child=_forget_signals)
     async with AsyncExitStack() as stack:
         try:
-            await runner.start(stack)
+            await runner.start(stack, await channel.receive() if joins else None)
             _collect_garbage_seldom()
             await runner.serve()
         except* FatalError as errors:

@@ -40,10 +40,10 @@ async def play_group(
         on_task(read_name(task.id, "a task's id"))
         metadata = read_info(task.info or {})
     except BaseException as error:
-        text = log_failure(error, f"reading task {job.task_index} of {job.env}")
-        return GroupRecord(episodes=[EpisodeRecord(error=text, stop="error") for _ in range(job.size)])
+        return failed_group(job, error, f"reading task {job.task_index} of {job.env}")
+    room = asyncio.Semaphore(job.at_once or job.size)
     attempts = await asyncio.gather(
-        *(_play_episode(job, live, task, open_session, index) for index in range(job.size))
+        *(_play_episode(job, live, task, open_session, index, room) for index in range(job.size))
     )
     record = GroupRecord(metadata=metadata, episodes=[attempt.record for attempt in attempts])
     if overrides(live.env, "score_group") and (scored := _not_failed(attempts)):
@@ -55,13 +55,18 @@ async def play_group(
     return record
 
 
+def failed_group(job: Play, error: BaseException, doing: str) -> GroupRecord:
+    text = log_failure(error, doing)
+    return GroupRecord(episodes=[EpisodeRecord(error=text, stop="error") for _ in range(job.size)])
+
+
 async def _play_episode(
-    job: Play, live: LiveEnv, task: Task, open_session: OpenSession, index: int
+    job: Play, live: LiveEnv, task: Task, open_session: OpenSession, index: int, room: asyncio.Semaphore
 ) -> Attempt:
     for retries, delay in enumerate((0, *_RETRY_DELAYS_S)):
         if delay:
             await asyncio.sleep(delay)
-        async with live.concurrency_limit:
+        async with room, live.concurrency_limit:
             with open_session(derive_seed(job.seed, index)) as session:
                 attempt = Attempt(live, task, job.split, session)
                 await attempt.run()

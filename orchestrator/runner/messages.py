@@ -4,7 +4,9 @@ import msgspec
 
 from orchestrator.results.evals.fingerprint import EnvFingerprint
 from orchestrator.runner.metrics import GroupMetrics, RunnerVitals
+from orchestrator.runner.room import UNLIMITED, Room
 from paceline._core.records import GroupArrays, GroupSummary
+from paceline._core.runfolder.continuity import TaskDigests
 from paceline._core.task import Split
 
 
@@ -16,6 +18,10 @@ class Play(msgspec.Struct, tag=True, kw_only=True):
     size: int
     version: int
     seed: int
+    at_once: int | None = None
+    """How many of its episodes there is room for."""
+    only_asks_needs: bool = False
+    """The answer is then `Needs`, or `Finished` if the task cannot be read."""
 
 
 class Workers(msgspec.Struct, tag=True):
@@ -30,10 +36,24 @@ class EnvInfo(msgspec.Struct):
     tasks: int
     is_capped: bool
     fingerprint: EnvFingerprint
+    has_needs: bool = False
+    """Whether the env defines `resources`."""
 
 
 class Ready(msgspec.Struct, tag=True):
     envs: list[EnvInfo]
+    room: Room = UNLIMITED
+    differences: list[str] = []
+    """How its tasks differ from those in its `Welcome`."""
+    new_tasks: dict[str, TaskDigests] = {}
+    """Of the training envs that its `Welcome` had none for."""
+
+
+class Needs(msgspec.Struct, tag=True):
+    """What one episode of a group takes of a runner's room."""
+
+    group_id: int
+    need: Room
 
 
 class RunnerFailed(msgspec.Struct, tag=True):
@@ -63,6 +83,40 @@ class Heartbeat(msgspec.Struct, tag=True):
     pass
 
 
+class Welcome(msgspec.Struct, tag=True, kw_only=True):
+    """The daemon's first message to a runner that joins: all that it would need the run folder for."""
+
+    release: str
+    run_id: str
+    created_at: float
+    is_training: bool
+    definition: dict[str, str]
+    tasks: dict[str, TaskDigests]
+
+
+class Refusal(msgspec.Struct, tag=True):
+    differences: list[str]
+
+
+class Farewell(msgspec.Struct, tag=True):
+    """The daemon ends. Unless that is final, another may take its place."""
+
+    is_final: bool
+
+
+class Leaving(msgspec.Struct, tag=True):
+    """A runner was told to go, so none of its groups is to blame."""
+
+
+class Ended(msgspec.Struct, tag=True):
+    """The process of a runner that has joined died, or was killed."""
+
+    reason: str
+
+
 ToRunner = Play | Workers
-Report = Started | Finished | WorkerFailing | RunnerVitals
+News = Started | Finished | WorkerFailing | RunnerVitals
+Report = News | Needs
 FromRunner = Ready | RunnerFailed | Heartbeat | Report
+ToJoined = ToRunner | Welcome | Refusal | Farewell
+FromJoined = Ready | RunnerFailed | Report | Leaving | Ended

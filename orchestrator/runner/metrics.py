@@ -33,6 +33,10 @@ class RunnerVitals(msgspec.Struct, tag=True):
     memory_bytes: int
     tasks: int
 
+    @classmethod
+    def idle(cls, index: int) -> "RunnerVitals":
+        return cls(index, Buckets(), 0.0, 0, 0)
+
 
 def group_metrics(record: GroupRecord) -> GroupMetrics:
     times = {part: Buckets() for part in ("total", *EPISODE_PARTS, *TURN_PARTS)}

@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat, get_args
 
 import msgspec
 
+from orchestrator.runner.room import Room
 from paceline._core.records import Stop
 from paceline._core.rewards import Score
 from paceline._core.sizes import check_size
@@ -53,6 +54,20 @@ def read_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
             raise ValueError(f"metric {reprlib.repr(name)} must be a number, not {reprlib.repr(value)}")
         read[read_name(name, "a metric's name")] = number
     return read
+
+
+def read_need(resources: object) -> Room:
+    """What `Env.resources` returned, as the room that one episode takes."""
+    if not (isinstance(resources, Mapping) and resources.keys() <= {"cpus", "memory_gib"}):
+        raise ValueError(
+            f'resources must give a dict of "cpus" and "memory_gib", not {reprlib.repr(resources)}'
+        )
+    amounts = {}
+    for name, value in resources.items():
+        if (number := _number(value)) is None or not 0 <= number < math.inf:
+            raise ValueError(f"resources must give {name} as a number from 0 up, not {reprlib.repr(value)}")
+        amounts[name] = number
+    return Room(episodes=1, **amounts)
 
 
 def read_stop(stop: object) -> Stop:

@@ -2,8 +2,9 @@
 
 import asyncio
 import datetime
+import inspect
 import os
-from contextlib import AbstractContextManager, AsyncExitStack, aclosing
+from contextlib import AbstractContextManager, AsyncExitStack, aclosing, suppress
 
 from orchestrator.runner import messages
 from orchestrator.runner.client.renderer_client import RendererClient
@@ -12,18 +13,23 @@ from orchestrator.runner.client.session import Session
 from orchestrator.runner.envs import live_envs
 from orchestrator.runner.gateway.routes import open_gateway
 from orchestrator.runner.gateway.sessions import EpisodeSessions
-from orchestrator.runner.group import play_group
+from orchestrator.runner.group import failed_group, play_group
 from orchestrator.runner.metrics import group_metrics, report_vitals
+from orchestrator.runner.outputs import read_need
+from orchestrator.runner.room import room_of
 from orchestrator.runner.stages.judge.judging import Judges
 from orchestrator.runner.stages.summary import summarize_group
 from paceline._core.config.schema import Config
 from paceline._core.config.secrets import scrubbed
+from paceline._core.errors import FatalError
+from paceline._core.hooks import call_hook
 from paceline._core.process.children import LAUNCH_VARIABLE
 from paceline._core.process.framing import Channel
-from paceline._core.records import detach_arrays, encode_record
-from paceline._core.runfolder.continuity import check_tasks
+from paceline._core.records import GroupRecord, detach_arrays, encode_record
+from paceline._core.runfolder.continuity import TaskDigests, check_tasks, task_difference
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import register
+from paceline.env import Env
 
 _MAX_HEARTBEAT_GAP_S = 1.0
 
@@ -35,26 +41,48 @@ class Runner:
         self._config, self._channel, self._index = config, channel, index
         self._sessions = EpisodeSessions()
 
-    async def start(self, stack: AsyncExitStack) -> None:
-        """Open the client, the gateway and the envs, all until `stack` closes."""
+    async def start(self, stack: AsyncExitStack, welcome: messages.Welcome | None = None) -> None:
+        """Open the client, the gateway and the envs, all until `stack` closes.
+
+        A runner that joins has a `welcome`, and needs no run folder.
+        """
         config, folder = self._config, RunFolder(self._config.run.dir)
-        register(folder, "runner")
-        identity = folder.identity()
-        first_day = datetime.datetime.fromtimestamp(identity.created_at, datetime.UTC).date()
+        if welcome:
+            run_id, created_at = welcome.run_id, welcome.created_at
+            with suppress(FatalError, OSError):
+                if folder.identity().id == run_id:
+                    register(folder, "runner")
+        else:
+            register(folder, "runner")
+            identity = folder.identity()
+            run_id, created_at = identity.id, identity.created_at
+        first_day = datetime.datetime.fromtimestamp(created_at, datetime.UTC).date()
         client = RendererClient(
-            config, identity.id, first_day, lambda url: self._channel.send(messages.WorkerFailing(url))
+            config, run_id, first_day, lambda url: self._channel.send(messages.WorkerFailing(url))
         )
         self._client = await stack.enter_async_context(aclosing(client))
         self._judges = Judges(client)
         self._base_url = await stack.enter_async_context(open_gateway(client, self._sessions, self._index))
         self._envs = await stack.enter_async_context(live_envs(config, client.models))
-        for name in config.train.envs:
-            check_tasks(folder, name, self._envs["train", name].tasks, os.environ.get(LAUNCH_VARIABLE, ""))
-        infos = [
-            messages.EnvInfo(split, name, len(live.tasks), bool(live.env.max_concurrency), live.fingerprint)
-            for (split, name), live in self._envs.items()
-        ]
-        self._channel.send(messages.Ready(infos))
+        self._channel.send(self._ready(folder, welcome))
+
+    def _ready(self, folder: RunFolder, welcome: messages.Welcome | None) -> messages.Ready:
+        """Describes the envs, and compares the training tasks with the run's."""
+        ready = messages.Ready([], room_of(self._config.runner, has_own_machine=bool(welcome)))
+        for (split, name), live in self._envs.items():
+            is_capped, has_needs = bool(live.env.max_concurrency), _has_needs(live.env)
+            ready.envs.append(
+                messages.EnvInfo(split, name, len(live.tasks), is_capped, live.fingerprint, has_needs)
+            )
+        for name in self._config.train.envs:
+            tasks = self._envs["train", name].tasks
+            if not welcome:
+                check_tasks(folder, name, tasks, os.environ.get(LAUNCH_VARIABLE, ""))
+            elif name not in welcome.tasks:
+                ready.new_tasks[name] = TaskDigests.of(tasks)
+            elif difference := task_difference(welcome.tasks[name], tasks):
+                ready.differences.append(f"the tasks of train.envs.{name}: {difference}")
+        return ready
 
     async def serve(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -64,7 +92,8 @@ class Runner:
                 if isinstance(message, messages.Workers):
                     self._client.router.update(message.versions, message.is_paused)
                 else:
-                    task = group.create_task(self._play(message))
+                    answer = self._tell_needs if message.only_asks_needs else self._play
+                    task = group.create_task(answer(message))
                     tasks.add(task)
                     task.add_done_callback(tasks.discard)
             for task in tasks:
@@ -75,6 +104,18 @@ class Runner:
         while True:
             self._channel.send(messages.Heartbeat())
             await asyncio.sleep(min(_MAX_HEARTBEAT_GAP_S, self._config.orchestrator.silence_s / 4))
+
+    async def _tell_needs(self, job: messages.Play) -> None:
+        live = self._envs[job.split, job.env]
+        try:
+            need = read_need(await call_hook(live.env.resources, live.tasks[job.task_index]))
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            doing = f"reading the resources of task {job.task_index} of {job.env}"
+            self._report(job, failed_group(job, error, doing))
+        else:
+            self._channel.send(messages.Needs(job.group_id, need))
 
     async def _play(self, job: messages.Play) -> None:
         live = self._envs[job.split, job.env]
@@ -91,7 +132,11 @@ class Runner:
         judge = self._judges.for_group(live.config, affinity, job.seed)
         record = await play_group(job, live, open_session, on_task, judge)
         self._client.router.leave(affinity)
-        record.path = "endpoint" if self._client.endpoint_of(live.config) else "renderer"
+        self._report(job, record)
+
+    def _report(self, job: messages.Play, record: GroupRecord) -> None:
+        settings = self._envs[job.split, job.env].config
+        record.path = "endpoint" if self._client.endpoint_of(settings) else "renderer"
         for episode in record.episodes:
             episode.error = episode.error and scrubbed(episode.error)
         summary = summarize_group(record, job.split, self._config)
@@ -100,3 +145,11 @@ class Runner:
             job.group_id, summary, encode_record(record), group_metrics(record), arrays
         )
         self._channel.send(finished)
+
+
+def _has_needs(env: Env) -> bool:
+    """An env from before the hook may have something else under its name."""
+    hook = getattr(type(env), "resources", None)
+    if hook is Env.resources or not inspect.isfunction(hook) or "resources" in getattr(env, "__dict__", ()):
+        return False
+    return len(inspect.signature(env.resources).parameters) == 1

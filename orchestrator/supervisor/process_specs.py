@@ -14,6 +14,7 @@ from paceline._core.addresses import is_loopback, own_address
 from paceline._core.config.schema import Config
 from paceline._core.process.children import CORES_VARIABLE, python_command
 from paceline._core.process.gpus import TRAINER_SHARE_VARIABLE, GpuPlan, visible_gpus
+from paceline._core.process.machine import usable_cores
 
 _EVERYWHERE = {
     "PYTHONUNBUFFERED": "1",
@@ -28,14 +29,15 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THR
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _PRELOADING = "paceline._core.models.preloading"
 
+FOR_ENVS = _EVERYWHERE | {"OMP_NUM_THREADS": "1"}
+"""The environment of the orchestrator and of runners."""
 FOR_MODELS = _EVERYWHERE | _KEEP_FREED_MEMORY | _HUGE_PAGES
 """What a process that loads a model must have in its environment from its start."""
 
 
 def orchestrator(config_file: Path) -> ProcessSpec:
-    defaults = _EVERYWHERE | {"OMP_NUM_THREADS": "1"}
     command = python_command("orchestrator.daemon", config_file)
-    return ProcessSpec("orchestrator", "orchestrator", command, defaults)
+    return ProcessSpec("orchestrator", "orchestrator", command, FOR_ENVS)
 
 
 def gateway(config_file: Path) -> ProcessSpec:
@@ -121,18 +123,8 @@ def _interface_toward(host: str, *variables: str) -> dict[str, str]:
 def _for_models(config: Config) -> dict[str, str]:
     # More threads than cores is far worse than too few: they spin while they wait for each other.
     computing = config.inference.workers + (config.trainer.ranks_per_node if config.train.envs else 0)
-    cores = _usable_cores()
+    cores = usable_cores()
     threads = {"OMP_NUM_THREADS": str(max(1, cores // max(1, computing)))}
     if "OMP_NUM_THREADS" not in os.environ:  # a user's count is a limit too
         threads[CORES_VARIABLE] = str(cores)
     return FOR_MODELS | threads
-
-
-def _usable_cores() -> int:
-    """A container may see all of the host's cores, yet have a quota of a few."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores

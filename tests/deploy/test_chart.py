@@ -93,6 +93,16 @@ def test_each_pod_gets_a_valid_config_and_the_gpus_that_it_needs(tmp_path, name,
 
 
 @pytest.mark.system
+def test_runner_pods_come_by_their_count_with_their_own_limits_and_no_gpu(tmp_path):
+    assert "runner" not in render(tmp_path, SMALLEST)
+    job = render(tmp_path, SMALLEST, "--set=runners.count=3,runners.resources.limits.cpu=32")["runner"]
+    container = container_of(job)
+    assert job["spec"]["parallelism"] == 3
+    assert (container["args"][0], container["resources"]) == ("runner", {"limits": {"cpu": 32}})
+    assert not container.keys() & {"ports", "startupProbe", "livenessProbe", "readinessProbe"}
+
+
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("config", "flags", "complaint"),
     [

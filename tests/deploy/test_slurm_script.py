@@ -141,6 +141,24 @@ def test_every_role_has_one_node_and_listens_at_its_address(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("others", "first_node"), [([], ["run"]), (["slurm.worker_nodes=1"], ["orchestrator", "trainer"])]
+)
+def test_runner_nodes_come_last_and_the_first_node_listens_for_them(others, first_node):
+    config = load_config(["quickstart"], ["slurm.runner_nodes=2", *others])
+    addresses = [f"10.0.0.{node}" for node in range(node_count(config))]
+    nodes = [commands(config, Path("job.toml"), node, addresses, 4000) for node in range(len(addresses))]
+    assert f"--nodes={3 + len(others)}" in sbatch_flags(config)
+    assert [[each.name for each in node] for node in (nodes[0], *nodes[-2:])] == [
+        first_node,
+        ["runner-0"],
+        ["runner-1"],
+    ]
+    assert {'--set=orchestrator.host="10.0.0.0"', '--set=inference.host="10.0.0.0"'} <= {
+        *nodes[0][0].arguments
+    }
+
+
 def test_one_node_is_a_plain_run_and_a_chosen_host_is_kept():
     (only,) = commands(load_config(["quickstart"]), Path("job.toml"), 0, ["10.0.0.1"], 4000)
     assert only.arguments == ["run", "job.toml"]

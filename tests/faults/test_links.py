@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-import os
 import select
 import socket
-import subprocess
 import threading
-import uuid
 
 import pytest
 
 from orchestrator.results.status import current_status
 from paceline._core.runfolder.faults import recorded_faults
+from tests.support.namespaces import bridged_namespaces
 from tests.support.runs import Run, assert_accounted_for, turns_of, wait_until
 from tests.support.scripted_run import ScriptedRun
 
@@ -76,33 +74,8 @@ def test_a_link_that_swallows_its_traffic_is_named_and_each_batch_arrives_once(t
 
 @pytest.fixture
 def hosts():
-    """A namespace for each role, each with one cable to a bridge in a fourth. None reaches anything else."""
-
-    def ip(namespace, command):
-        subprocess.run(["ip", "-n", names[namespace], *command.split()], check=True)
-
-    roles, tag = ("orchestrator", "worker", "trainer"), uuid.uuid4().hex[:8]
-    names = {name: f"paceline-{tag}-{name}" for name in (*roles, "switch")}
-    with contextlib.ExitStack() as stack:
-        for name in names.values():
-            if os.geteuid() or subprocess.run(f"ip netns add {name}", shell=True).returncode:
-                pytest.skip("needs root, iproute2 and network namespaces")
-            stack.callback(subprocess.run, ["ip", "netns", "delete", name])
-        ip("switch", "link add bridge0 up type bridge")
-        for number, role in enumerate(roles, 1):
-            ip("switch", f"link add {role} type veth peer name eth0 netns {names[role]}")
-            ip("switch", f"link set {role} master bridge0 up")
-            for command in (
-                f"address add 192.0.2.{number}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            ):
-                ip(role, command)
-
-        def connect(role, is_connected):
-            ip("switch", f"link set {role} {'master bridge0' if is_connected else 'nomaster'}")
-
-        yield {role: ["ip", "netns", "exec", names[role]] for role in roles}, connect
+    with bridged_namespaces("orchestrator", "worker", "trainer") as found:
+        yield found
 
 
 @pytest.mark.system

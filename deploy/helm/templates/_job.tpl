@@ -70,6 +70,7 @@ spec:
             - name: {{ quote $variable }}
               value: {{ ternary $value (toJson $value) (kindIs "string" $value) | toJson }}
             {{- end }}
+          {{- if .alive }}
           ports:
             - name: http
               containerPort: {{ get .run.ports .role | int }}
@@ -88,6 +89,7 @@ spec:
             httpGet: { path: {{ .ready }}, port: http }
             periodSeconds: 10
             timeoutSeconds: 5
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{ toJson $resources }}
           securityContext: {{ toJson $pod.securityContext }}

@@ -48,6 +48,12 @@ stringData:
   "role" "worker" "own" .Values.workers "count" $run.workers "gpus" $run.gpusPerWorker "alive" "/health" "ready" "/health"
   "args" $alone) $common) }}
 {{- end }}
+{{- if (.Values.runners).count }}
+{{- /* A runner has no port to probe. Its own command replaces its process if that hangs. */}}
+{{- include "paceline.job" (merge (dict
+  "role" "runner" "own" (omit .Values.runners "count") "count" .Values.runners.count "gpus" 0
+  "args" (list "--set=inference.host=$(POD_IP)")) $common) }}
+{{- end }}
 {{- if (.Values.janitor).enabled }}
 {{- include "paceline.janitor" $common }}
 {{- end }}

@@ -1,5 +1,6 @@
-"""Which commands run on which node: first the trainer's nodes, then the workers'."""
+"""Which commands run on which node: first the trainer's nodes, then the workers', then the runners'."""
 
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ def settings(config: Config) -> SlurmConfig:
 
 
 def node_count(config: Config) -> int:
-    return config.trainer.nodes + settings(config).worker_nodes
+    return config.trainer.nodes + settings(config).worker_nodes + settings(config).runner_nodes
 
 
 def commands(config: Config, config_file: Path, node: int, addresses: list[str], port: int) -> list[Command]:
@@ -35,6 +36,11 @@ def commands(config: Config, config_file: Path, node: int, addresses: list[str],
         arguments = [role, str(config_file), *(f"--set={change}" for change in changes), *more]
         return Command(name, arguments, logs / f"{name}.log")
 
+    first_runner_node = trainer.nodes + settings(config).worker_nodes
+    if node >= first_runner_node:
+        return [command(f"runner-{node - first_runner_node}", "runner")]
+    if first_runner_node == 1:
+        return [replace(command("run", "run"), log=None)]  # it keeps a log for each of its roles
     if node == 0:
         return [command("orchestrator", "orchestrator"), command("trainer", "trainer")]
     if node < trainer.nodes:

@@ -10,7 +10,7 @@ from paceline._core.config.schema import Config, SlurmConfig
 from paceline._core.config.secrets import MASK, masked
 
 _FLAGS_WITH_KEYS = {
-    "--nodes": "trainer.nodes and slurm.worker_nodes",
+    "--nodes": "trainer.nodes, slurm.worker_nodes and slurm.runner_nodes",
     "--ntasks": "trainer.ranks and inference.workers",
     "--ntasks-per-node": "trainer.ranks and inference.workers",
     "--time": "slurm.time",

@@ -6,18 +6,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from orchestrator.runner.metrics import RunnerVitals
-from paceline._core.process.buckets import Buckets
 
 
 class RunnerCollector(Collector):
     def __init__(self, runners: int) -> None:
-        self._totals = [
-            RunnerVitals(index=index, lag=Buckets(), cpu_s=0.0, memory_bytes=0, tasks=0)
-            for index in range(runners)
-        ]
+        self._totals = {index: RunnerVitals.idle(index) for index in range(runners)}
 
     def count(self, report: RunnerVitals) -> None:
-        total = self._totals[report.index]
+        total = self._totals.setdefault(report.index, RunnerVitals.idle(report.index))
         total.lag.add(report.lag)
         total.cpu_s += report.cpu_s
         total.memory_bytes, total.tasks = report.memory_bytes, report.tasks
@@ -28,7 +24,7 @@ class RunnerCollector(Collector):
         cpu = CounterMetricFamily(name("cpu_seconds"), "CPU time, without its children's", labels=labels)
         memory = GaugeMetricFamily(name("resident_memory_bytes"), "Resident memory", labels=labels)
         tasks = GaugeMetricFamily(name("asyncio_tasks"), "Tasks on the event loop", labels=labels)
-        for total in self._totals:
+        for total in list(self._totals.values()):  # a scrape calls this on another thread
             index = str(total.index)
             total.lag.show_in(lag, index)
             cpu.add_metric([index], total.cpu_s)

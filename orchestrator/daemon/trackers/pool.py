@@ -5,9 +5,9 @@ import logging
 import subprocess
 from pathlib import Path
 
-from orchestrator.daemon.child_process import child_process
 from paceline._core.config.schema import Config
 from paceline._core.process.background import wait_at_most
+from paceline._core.process.child_process import child_process
 from paceline._core.process.children import describe_exit
 
 log = logging.getLogger(__name__)

@@ -251,12 +251,20 @@ class OrchestratorConfig(Table, frozen=True, kw_only=True):
     host: Name = "127.0.0.1"
     port: Port = 0
     samples_port: Port = 0
-    runners: Positive = 1
+    runners: Count = 1
     silence_s: AboveZero = 120.0
     stall_s: AboveZero = 900.0
     give_up_s: AboveZero = 3600.0
     grace_s: AboveZero = 600.0
     runner_memory_gib: AboveZero | None = None
+
+
+class RunnerConfig(Table, frozen=True, kw_only=True):
+    """How much each runner holds at once."""
+
+    episodes: Positive | None = None
+    cpus: AboveZero | None = None
+    memory_gib: AboveZero | None = None
 
 
 class GatewayConfig(Table, frozen=True, kw_only=True):
@@ -290,6 +298,7 @@ class SlurmConfig(Table, frozen=True, kw_only=True):
     time: Name = "24:00:00"
     save_s: Positive = 300
     worker_nodes: Count = 0
+    runner_nodes: Count = 0
     gpus_per_node: Count = 0
     cpus_per_node: Positive | None = None
     memory: Name | None = None
@@ -308,6 +317,7 @@ class Config(Table, frozen=True, kw_only=True):
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     inference: InferenceConfig = field(default_factory=InferenceConfig)
     orchestrator: OrchestratorConfig = field(default_factory=OrchestratorConfig)
+    runner: RunnerConfig = field(default_factory=RunnerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
     slurm: SlurmConfig | None = None

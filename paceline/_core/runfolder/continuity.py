@@ -34,11 +34,29 @@ _DIGEST_BYTES = 4
 _UNREADABLE = bytes(_DIGEST_BYTES)
 
 
-class _Tasks(msgspec.Struct):
+class TaskDigests(msgspec.Struct):
+    """What is recorded of a training env's tasks."""
+
     count: int
     digests: bytes
     """One for each task, in the order of `_scattered_indices`."""
-    launch: str
+    launch: str = ""
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task]) -> "TaskDigests":
+        return cls(len(tasks), b"".join(digest for _, digest in _digests(tasks)))
+
+    def each(self) -> Iterator[bytes]:
+        return (self.digests[at : at + _DIGEST_BYTES] for at in range(0, len(self.digests), _DIGEST_BYTES))
+
+    def difference_of(self, other: "TaskDigests") -> str | None:
+        """Like `task_difference`, for where the tasks themselves are not at hand."""
+        if self.count != other.count:
+            return f"it had {self.count} tasks, and now has {other.count}"
+        for index, was, now in zip(_scattered_indices(self.count), self.each(), other.each(), strict=False):
+            if was != now and _UNREADABLE not in (was, now):
+                return f"task number {index + 1} is not the same as before"
+        return None
 
 
 def check_model(folder: RunFolder, config: Config) -> None:
@@ -88,26 +106,39 @@ def check_tasks(folder: RunFolder, env: str, tasks: Sequence[Task], launch: str)
 
     `launch` names the running command. If that already passed this check, edited tasks only give a warning.
     """
-    record = folder.fingerprints / f"tasks-{quote(env, safe='')}.msgpack"
-    if not (_has_begun(folder) and is_there(record)):
-        digests = b"".join(digest for _, digest in _digests(tasks))
-        write_atomically(record, msgspec.msgpack.encode(_Tasks(len(tasks), digests, launch)))
-        return
-    was = msgspec.msgpack.decode(record.read_bytes(), type=_Tasks)
-    if difference := _difference(was, tasks):
+    if not (was := recorded_tasks(folder, env)):
+        record_tasks(folder, env, TaskDigests.of(tasks), launch)
+    elif difference := task_difference(was, tasks):
         finding = f"the tasks of train.envs.{env} have changed since {folder.path} began: {difference}."
         if was.launch != launch or was.count != len(tasks):
             raise FatalError(f"{finding} Put them back, or rename the env to train on them from their start.")
         log.warning("%s The run goes on, but will not resume with these tasks.", finding)
     elif was.launch != launch:
-        write_atomically(record, msgspec.msgpack.encode(_Tasks(was.count, was.digests, launch)))
+        record_tasks(folder, env, was, launch)
 
 
-def _difference(was: _Tasks, tasks: Sequence[Task]) -> str | None:
+def recorded_tasks(folder: RunFolder, env: str, is_settled: bool = False) -> TaskDigests | None:
+    """None until a group is played, as the tasks may change till then, unless the caller has settled them."""
+    record = _tasks_file(folder, env)
+    if (is_settled or _has_begun(folder)) and is_there(record):
+        return msgspec.msgpack.decode(record.read_bytes(), type=TaskDigests)
+    return None
+
+
+def record_tasks(folder: RunFolder, env: str, tasks: TaskDigests, launch: str) -> None:
+    write_atomically(
+        _tasks_file(folder, env), msgspec.msgpack.encode(msgspec.structs.replace(tasks, launch=launch))
+    )
+
+
+def _tasks_file(folder: RunFolder, env: str) -> Path:
+    return folder.fingerprints / f"tasks-{quote(env, safe='')}.msgpack"
+
+
+def task_difference(was: TaskDigests, tasks: Sequence[Task]) -> str | None:
     if was.count != len(tasks):
         return f"it had {was.count} tasks, and now has {len(tasks)}"
-    recorded = (was.digests[at : at + _DIGEST_BYTES] for at in range(0, len(was.digests), _DIGEST_BYTES))
-    for before, (index, now) in zip(recorded, _digests(tasks), strict=False):
+    for before, (index, now) in zip(was.each(), _digests(tasks), strict=False):
         if before != now and _UNREADABLE not in (before, now) and before != _earlier_digest(tasks[index]):
             return f"task {tasks[index].id!r}, number {index + 1}, is not the same as before"
     return None

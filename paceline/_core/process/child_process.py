@@ -1,4 +1,4 @@
-"""Starts and cleans up the daemon's own children: runners and trackers."""
+"""Starts and cleans up the children of an event loop: runners and trackers."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ async def child_process(
     """Runs `python -m module`. On exit it is killed, with all that it has started."""
     mark = children.new_mark()
     environment = {**defaults, **children.marked_environment(mark)}
-    for daemons_own in (CAUSE_FILE_VARIABLE, heartbeat.FILE_VARIABLE):
-        environment.pop(daemons_own, None)
+    for parents_own in (CAUSE_FILE_VARIABLE, heartbeat.FILE_VARIABLE):
+        environment.pop(parents_own, None)
     process = await asyncio.create_subprocess_exec(
         *children.python_command(module, *arguments), env=environment, start_new_session=True, **options
     )
