@@ -1,8 +1,5 @@
 """The `directory` task, played by an ordinary agent of the openai-agents library."""
 
-import agents
-import openai
-
 from paceline.envs.directory import Directory
 
 INSTRUCTIONS = "Call a tool, then answer in one word."
@@ -13,11 +10,17 @@ WORKED_EXAMPLE = [
     {"role": "assistant", "content": "Denver"},
 ]
 
-agents.set_tracing_disabled(True)  # or it would send every episode to OpenAI
-
 
 class DirectoryAgent(Directory):
+    def start(self):
+        import agents  # here, so that the config can be checked on a machine without it
+
+        agents.set_tracing_disabled(True)  # or it would send every episode to OpenAI
+
     async def play(self, episode):
+        import agents
+        import openai
+
         person = episode.task.info
 
         def look_up(name, field):

@@ -5,13 +5,14 @@ import importlib.util
 import pytest
 
 from tests.support import frameworks
-from tests.support.models import save_tiny_model
 from tests.support.runs import Run
 
 
 @pytest.mark.library(name="agents")
 @pytest.mark.skipif(not importlib.util.find_spec("smolagents"), reason="needs the agent frameworks")
 def test_each_framework_plays_episodes_that_are_trained(tmp_path):
+    from tests.support.models import save_tiny_model  # here, so that collecting needs no torch
+
     model = save_tiny_model(tmp_path / "model", max_position_embeddings=8192)
     settings = (
         f"train.envs.low.env={frameworks.__file__}:EveryFramework",

@@ -1,5 +1,6 @@
 """Prometheus metrics for episodes: counts and times, by split and env."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,8 @@ from orchestrator.runner.metrics import EPISODE_PARTS, TURN_PARTS, GroupMetrics
 from paceline._core.process.buckets import Buckets
 from paceline._core.records import GroupSummary, Stop
 from paceline._core.task import Split
+
+log = logging.getLogger(__name__)
 
 _LABELS = ["split", "env"]
 _COUNTS = {
@@ -28,6 +31,7 @@ class _Totals:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.stops: Counter[str] = Counter()
+        self.has_warned_of_branches = False
         self.times = {part: Buckets() for part in ("total", *EPISODE_PARTS, *TURN_PARTS)}
 
 
@@ -48,6 +52,11 @@ class EpisodeCollector(Collector):
             malformed_tool_calls=summary.malformed,
             branched_turns=summary.branched_turns,
         )
+        if summary.branch_reason and not totals.has_warned_of_branches:
+            totals.has_warned_of_branches = True
+            log.warning(
+                "%s env %s: the history is rewritten at every turn: %s", split, env, summary.branch_reason
+            )
         totals.stops.update(metrics.stops)
         for part, buckets in metrics.times.items():
             totals.times[part].add(buckets)

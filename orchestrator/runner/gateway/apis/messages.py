@@ -99,9 +99,8 @@ class Message(Exchange):
 
     def events(self, whole: Json) -> Iterator[bytes]:
         ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
-        empty = (
-            whole | dict.fromkeys(ending) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
-        )
+        usage = whole["usage"] | {"output_tokens": 0}
+        empty = {**whole, **dict.fromkeys(ending), "content": [], "usage": usage}
         yield event({"type": "message_start", "message": empty})
         for index, block in enumerate(whole["content"]):
             start, deltas = _in_deltas(block)

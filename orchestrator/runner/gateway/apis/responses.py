@@ -127,8 +127,9 @@ class Response(Exchange):
 
     def _item_events(self, index: int, item: Json) -> Iterator[bytes]:
         is_call = item["type"] == "function_call"
-        empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
-        yield self._event("output_item.added", output_index=index, item=empty)
+        empty: Json = {"arguments": ""} if is_call else {"content": []}
+        started = item | empty | {"status": "in_progress"}
+        yield self._event("output_item.added", output_index=index, item=started)
         place = {"item_id": item["id"], "output_index": index}
         if is_call:
             yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
