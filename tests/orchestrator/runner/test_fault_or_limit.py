@@ -110,7 +110,7 @@ async def test_an_agents_process_that_dies_of_a_limit_is_scored():
 
 
 @pytest.mark.parametrize("hook", ["setup", "play", "score"])
-@pytest.mark.parametrize("request_", [{"route": "responses"}, {"n": 2}])
+@pytest.mark.parametrize("request_", [{"route": "embeddings"}, {"top_logprobs": 2}])
 async def test_a_swallowed_refusal_fails_the_episode_in_any_hook(hook, request_):
     async def ask(self, episode):
         with contextlib.suppress(aiohttp.ClientError):
@@ -145,11 +145,11 @@ async def test_an_agent_that_retries_a_refused_request_until_time_is_up_fails():
     async def play(self, episode):
         while True:
             with contextlib.suppress(aiohttp.ClientError):
-                await post(episode, n=2)
+                await post(episode, top_logprobs=2)
 
     async with stage(in_turn("hi")) as on:
         (episode,) = (await on.play(env_with(play=play), timeout_s=0.3)).episodes
-    assert episode.reward is None and "n = 2" in episode.error
+    assert episode.reward is None and "top_logprobs = 2" in episode.error
 
 
 @pytest.mark.parametrize("ask", [post, lambda episode: episode.chat(QUESTION)])

@@ -238,7 +238,7 @@ async def test_an_agent_that_swallows_the_gateways_refusal_does_not_train():
         )
 
     async def agent(episode):
-        route = chance.choice(["chat/completions"] * 8 + ["models", "models/x", "responses"])
+        route = chance.choice(["chat/completions"] * 8 + ["models", "models/x", "embeddings"])
         headers = {"Authorization": f"Bearer {episode.api_key}"}
         async with aiohttp.ClientSession(headers=headers) as http:
             for looked_up in ("models", "models/%ff%00", "nothing"):

@@ -189,3 +189,64 @@ async def test_a_limit_in_a_stream_that_has_begun_reaches_the_agent_and_is_score
         monkeypatch.setattr(on.router, "admit_chat", lambda deadline: has_begun.wait())
         (episode,) = (await on.play(env_with(play=play))).episodes
     assert (episode.error, episode.stop) == (None, "context")
+
+
+def with_one_value_replaced(value, odd):
+    yield odd
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: each} for each in with_one_value_replaced(item, odd))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from (
+                [*value[:index], each, *value[index + 1 :]] for each in with_one_value_replaced(item, odd)
+            )
+
+
+async def test_no_odd_value_in_any_place_is_a_server_error():
+    text, typed = [{"type": "text", "text": "a"}], {"type": "json_schema", "schema": {}}
+    use = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": text}
+    requests = {
+        "chat/completions": {
+            "messages": QUESTION,
+            "tools": [{"type": "function", "function": {"name": "f"}}],
+            "tool_choice": {"type": "function", "function": {"name": "f"}},
+            "response_format": typed,
+            "stop": ["x"],
+        },
+        "responses": {
+            "instructions": "a",
+            "input": [
+                {"role": "user", "content": text},
+                {"type": "reasoning", "id": "r", "content": text},
+                {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "c", "output": "ok"},
+            ],
+            "tools": [{"type": "function", "name": "f"}],
+            "tool_choice": {
+                "type": "allowed_tools",
+                "mode": "required",
+                "tools": [{"type": "function", "name": "f"}],
+            },
+            "text": {"format": typed},
+        },
+        "messages": {
+            "system": text,
+            "messages": [
+                *QUESTION,
+                {"role": "assistant", "content": [use]},
+                {"role": "user", "content": [result]},
+            ],
+            "tools": [{"name": "f", "input_schema": {}}],
+            "tool_choice": {"type": "tool", "name": "f"},
+            "thread": {"type": "create"},
+        },
+    }
+    async with connected(in_turn("hi")) as (_, _, http):
+        for route, request in requests.items():
+            assert (await post(http, route, **request))[0] == 200
+            for odd in (None, 3, "\ud800", [], {}):
+                for body in with_one_value_replaced(request, odd):
+                    async with http.post(route, json=body) as response:
+                        assert response.status in (200, 400, 404), (body, await response.text())
