@@ -9,9 +9,10 @@ from paceline import FatalError
 from paceline.envs.terminal.sandboxes.local import Limits, LocalProvider
 from paceline.envs.terminal.sandboxes.namespaces import NamespaceSandbox, open_sandbox
 from paceline.envs.terminal.sandboxes.provider import DEFAULT_MEMORY_MB, SandboxSpec
-from paceline.envs.terminal.sandboxes.replay import check_replay, read_recipe, replay, workdir_of
+from paceline.envs.terminal.sandboxes.replay import check_replay, plan_build, replay
 from paceline.envs.terminal.sandboxes.sandbox import Sandbox
 from paceline.envs.terminal.sandboxes.shell import SandboxLost
+from paceline.envs.terminal.sandboxes.system_folders import SystemChanges
 
 _DEFAULT_STORAGE_MB = 10240
 
@@ -33,7 +34,7 @@ class Bubblewrap(LocalProvider):
 
     async def start(self) -> None:
         try:
-            async with self._sandbox(Limits(memory_mb=256, network=False), storage_mb=1):
+            async with self._sandbox(Limits(memory_mb=256, network=False), 1, SystemChanges()):
                 pass
         except SandboxLost as error:
             needs = "It needs version 0.8 or newer, and user namespaces for users other than root."
@@ -41,14 +42,16 @@ class Bubblewrap(LocalProvider):
 
     @asynccontextmanager
     async def open(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
-        recipe = await asyncio.to_thread(read_recipe, spec)
+        build = await asyncio.to_thread(plan_build, spec)
         limits = Limits(memory_mb=spec.memory_mb or DEFAULT_MEMORY_MB, network=spec.network)
         storage_mb = min(spec.storage_mb or _DEFAULT_STORAGE_MB, limits.memory_mb)
-        async with self._sandbox(limits, storage_mb) as sandbox:
-            await replay(recipe, sandbox, spec)
-            sandbox.workdir, sandbox.env = workdir_of(spec, recipe), recipe.env
+        async with self._sandbox(limits, storage_mb, build.changes) as sandbox:
+            await replay(build, sandbox, spec)
+            sandbox.workdir, sandbox.env = build.workdir, build.recipe.env
             yield sandbox
 
-    def _sandbox(self, limits: Limits, storage_mb: float) -> AbstractAsyncContextManager[NamespaceSandbox]:
+    def _sandbox(
+        self, limits: Limits, storage_mb: float, changes: SystemChanges
+    ) -> AbstractAsyncContextManager[NamespaceSandbox]:
         outermost = [path for path in self._hidden if self._hidden.isdisjoint(path.parents)]
-        return open_sandbox(limits, storage_mb, outermost)
+        return open_sandbox(limits, storage_mb, outermost, changes)

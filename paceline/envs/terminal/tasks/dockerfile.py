@@ -3,11 +3,12 @@
 import posixpath
 import re
 import shlex
+import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paceline.envs.terminal.tasks.dockerfile_words import Expansion, json_list, split_flags
+from paceline.envs.terminal.tasks.dockerfile_words import IN_HEREDOC, Expansion, json_list, split_flags
 from paceline.envs.terminal.tasks.text import MAX_DOCKERFILE_BYTES, BadTask, read_text
 
 _MAX_INSTRUCTIONS = 1000
@@ -17,7 +18,7 @@ _IGNORED = {"CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "SHELL", "STO
 _COPY_FLAGS = ("--from", "--chmod", "--chown", "--link")
 _HEREDOC = re.compile(r"""(?:^|\s)<<-?(['"]?)([A-Za-z_]\w*)\1""")
 _OTHER_ESCAPE = re.compile(r"(?:#.*\n)*#[ \t]*escape[ \t]*=[ \t]*`", re.IGNORECASE)
-_ARCHIVES = (".tar", ".gz", ".tgz", ".bz2", ".xz")
+_PROGRAM_FOLDER = re.compile(r"(?:/usr(?:/local)?)?/s?bin(?:/[^/]*)?")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Copy:
     target: str
     """Ends in a slash if it is known to be a folder."""
     mode: int | None = None
+    is_archive: bool = False
+    """Whether it is unpacked, as `ADD` does with a tar archive."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Recipe:
     args: dict[str, str] = field(default_factory=dict)
     earlier_stages: list["Recipe"] = field(default_factory=list)
     """Those that the last stage needs, in the order of the file."""
+    copies_programs: bool = False
+    """Whether it takes programs from another image. That is skipped, like a package install."""
 
 
 def read_dockerfile(path: Path, env: dict[str, str]) -> Recipe:
@@ -146,6 +151,7 @@ class _Reader:
         name = alias[1] if len(alias) > 1 else ""  # FROM image AS name
         base = self._named.get(image.lower(), self._base)
         self.recipe = Recipe(dict(base.env), base.workdir, list(base.actions), dict(base.args))
+        self.recipe.copies_programs = base.copies_programs
         for each in filter(None, (str(len(self.stages)), name.lower())):
             self._named[each] = self.recipe
         self.stages.append(self.recipe)
@@ -166,25 +172,50 @@ class _Reader:
         flags = dict(given)
         if unknown := [name for name in flags if name not in _COPY_FLAGS]:
             raise _needs_engine(f"{verb} {unknown[0]}")
+        mode = int(flags["--chmod"], 8) if "--chmod" in flags else None
         if _HEREDOC.search(text):
-            raise _needs_engine(f"{verb} from a here-document")
+            self._copy_heredoc(place, text, mode)
+            return
         listed = list(map(Expansion(self._variables).of, json_list(text)))
         *patterns, target = listed or self._words(text) or [""]
         if not patterns:
             raise ValueError(f"{verb} takes a source and a destination")
         is_folder = target.endswith("/") or len(patterns) > 1
         target = self._absolute(target) + ("/" if is_folder else "")
-        mode = int(flags["--chmod"], 8) if "--chmod" in flags else None
+        stage_name = Expansion(self._base.args).of(flags.get("--from", "")).lower()
+        is_image = stage_name and stage_name not in self._named and not stage_name.isdigit()
+        if is_image and _PROGRAM_FOLDER.fullmatch(target):
+            self.recipe.copies_programs = True
+            return
         for pattern in patterns:
-            if verb == "ADD" and ("://" in pattern or pattern.endswith(_ARCHIVES)):
-                raise _needs_engine("ADD of a URL or an archive")
+            if verb == "ADD" and "://" in pattern:
+                raise _needs_engine("ADD of a URL")
             inside = posixpath.normpath(f"/{pattern}").lstrip("/")
             if "--from" in flags:
-                stage = self._earlier_stage(flags["--from"])
+                stage = self._earlier_stage(stage_name)
                 self.recipe.actions.append(CopyFromStage(place, stage, inside, target, mode))
             else:
                 for source in self._sources(pattern, inside):
-                    self.recipe.actions.append(Copy(place, source, target, mode))
+                    is_archive = verb == "ADD" and _is_archive(source)
+                    self.recipe.actions.append(Copy(place, source, target, mode, is_archive))
+
+    def _copy_heredoc(self, place: str, text: str, mode: int | None) -> None:
+        first, *lines = text.split("\n")
+        opening = _HEREDOC.match(first)
+        targets = self._words(first[opening.end() :]) if opening else []
+        if not opening or len(targets) != 1 or _HEREDOC.search(first, opening.end()):
+            raise _needs_engine("COPY of a here-document together with other sources")
+        quote, name = opening.groups()
+        if not lines or lines[-1].strip() != name:
+            raise ValueError(f"the here-document has no line {name} to end it")
+        indent = "\t" if opening[0].startswith("<<-") else ""
+        content = "".join(f"{line.lstrip(indent)}\n" for line in lines[:-1])
+        if not quote:
+            content = Expansion(self._variables).of(content, IN_HEREDOC)
+        target = self._absolute(targets[0]) + (f"/{name}" if targets[0].endswith("/") else "")
+        install = f"install -D --mode={0o644 if mode is None else mode:o} /dev/stdin"
+        choose = f'file={shlex.quote(target)}; [ ! -d "$file" ] || file+=/{name}'
+        self._run(place, f'{choose}; printf %s {shlex.quote(content)} | {install} "$file"')
 
     def _earlier_stage(self, name: str) -> Recipe:
         stage = self._named.get(name.lower())
@@ -205,6 +236,17 @@ class _Reader:
 
     def _words(self, text: str) -> list[str]:
         return Expansion(self._variables).words(text)
+
+
+def _is_archive(path: Path) -> bool:
+    """Like Docker, it goes by the content and not by the name."""
+    if not path.is_file():
+        return False
+    try:
+        with tarfile.open(path) as archive:
+            return archive.next() is not None
+    except (tarfile.TarError, EOFError):
+        return False
 
 
 def _command(text: str) -> str:

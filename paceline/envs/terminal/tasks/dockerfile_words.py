@@ -9,6 +9,7 @@ _FLAG = re.compile(r"(--[^\s=]+)=?(\S*)\s+")
 _WORD = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|[^\s\\'"])+|(\S)""")
 _VARIABLE = r"\$(?P<bare>\w+)|\$\{(?P<name>\w+)(?:(?P<sign>:?[-+])(?P<other>[^}]*))?\}|(?P<unknown>\$\{)"
 _IN_QUOTES = re.compile(rf"""\\(?P<plain>["$\\])|{_VARIABLE}""")
+IN_HEREDOC = re.compile(rf"\\(?P<plain>[$\\])|{_VARIABLE}")
 _IN_WORD = re.compile(rf"""\\(?P<plain>.)|'(?P<single>[^']*)'|"(?P<double>(?:\\.|[^"\\])*)"|{_VARIABLE}""")
 
 
