@@ -104,7 +104,7 @@ async def _uploads(sandbox: Sandbox) -> None:
 
 async def _privacy(sandbox: Sandbox) -> None:
     """the runner's variables and files are out of reach"""
-    _expect("the runner's variable", await _output(sandbox, f"printenv {_HOST_VARIABLE}"), "")
+    _expect("the runner's variable", await _output(sandbox, f"echo ${_HOST_VARIABLE}"), "")
     with tempfile.NamedTemporaryFile() as file:
         _expect("the runner's file", await _output(sandbox, f"[ -e '{file.name}' ] && echo seen"), "")
 

@@ -67,3 +67,9 @@ async def run_out_of_time(trial, ending):
         if ending == "quotes":
             raise RuntimeError(f"the agent gave up: {error}") from None
         raise ConnectionError("the agent's database is down") from None
+
+
+async def swallow_errors(trial, command):
+    """As frameworks do that show a tool's exception to the model."""
+    with contextlib.suppress(Exception):
+        await trial.run(command)
