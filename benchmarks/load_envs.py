@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+import time
+from pathlib import Path
 
 from paceline import Env, Task
 
@@ -55,3 +57,40 @@ class LogNormal(Turns):
         await super().play(episode)
         if episode.split == "train":
             await asyncio.sleep(episode_seconds(episode.task.id, member, self.median_s))
+
+
+class Paced(Turns):
+    """Each episode waits before its last turn, as for a slow tool.
+
+    Once the file `go_path` exists, each runner lets `groups_per_s` of its groups go on, the oldest first.
+    """
+
+    def __init__(self, words, turns, go_path, groups_per_s):
+        super().__init__(words, turns)
+        self.go, self.groups_per_s, self.waiting = Path(go_path), groups_per_s, {}
+
+    async def start(self):
+        self.chats = asyncio.Semaphore(64)  # at the start, all would else connect at once
+        self.pacer = asyncio.create_task(self.pace())
+
+    async def pace(self):
+        while not self.go.exists():
+            await asyncio.sleep(0.2)
+        due = time.monotonic() + random.random() / self.groups_per_s
+        while True:
+            await asyncio.sleep(max(0, due - time.monotonic()))
+            due += 1 / self.groups_per_s
+            if self.waiting:
+                self.waiting.pop(next(iter(self.waiting))).set()
+
+    async def play(self, episode):
+        if episode.split != "train":
+            return
+        released = self.waiting.setdefault(episode.task.id, asyncio.Event())
+        messages = [{"role": "user", "content": f"{episode.task.id} {self.prompt}"}]
+        for _ in range(self.turns - 1):
+            async with self.chats:
+                reply = await episode.chat(messages)
+            messages += [reply.message, {"role": "user", "content": self.result}]
+        await released.wait()
+        await episode.chat(messages)
