@@ -1,5 +1,6 @@
 """The files of one bubblewrap sandbox or build stage, in memory, and the mounts that show them."""
 
+import functools
 import logging
 import os
 import shlex
@@ -108,5 +109,10 @@ async def new_tree(holder: Shell, changes: SystemChanges) -> FileTree:
             problem = f"{folder} stays read-only, since no overlay can be mounted on it here: {mounted.tail}"
             if changes.workdir:
                 raise SandboxLost(problem)
-            log.warning(problem)  # the Dockerfile may only read what it names
+            _warn_once(problem.replace(path, ""))  # the Dockerfile may only read what it names
     return FileTree(path, changes, tuple(overlaid))
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning(text)
