@@ -76,14 +76,23 @@ class JoinedRunners:
                 index = await self._admit(link, message)
                 if index is not None:
                     log.info("runner %s has joined, with room for %s", name, message.room)
-                # One that is refused says so itself, as it does with its other failures.
-                while isinstance(message := await link.receive(), messages.Report) and index is not None:
-                    self._pool.receive(index, message)
+                message = await self._listen(link, index)
             reason, is_crash = _departure(message)
         except LinkLost as error:
             reason = str(error)
         finally:
             self._let_go(index, name, reason, is_crash)
+
+    async def _listen(self, link: Link, index: int | None) -> object:
+        """Returns the runner's last message. One that was refused has no index, and says why it fails."""
+        while isinstance(message := await link.receive(), messages.Report | messages.Closing):
+            if index is None:
+                continue
+            if isinstance(message, messages.Closing):
+                self._pool.suspend(index)
+            else:
+                self._pool.receive(index, message)
+        return message
 
     async def _welcome(self) -> messages.Welcome:
         if self._config.orchestrator.runners:  # it is our own runners that say what the tasks are

@@ -38,7 +38,9 @@ class LocalRunners:
         down_since: float | None = None
         while True:
             try:
-                reason = await process.run(self._config_file, on_ready, on_report)
+                reason = await process.run(
+                    self._config_file, on_ready, on_report, lambda: pool.suspend(index)
+                )
             except CannotStart as error:
                 down_since = down_since or time.monotonic()
                 down_s = time.monotonic() - down_since

@@ -90,6 +90,11 @@ class RunnerPool:
             message.index = index
         self._report(message)
 
+    def suspend(self, index: int) -> None:
+        """For a runner that is ending. A group that it got now would share the blame for its crash."""
+        self._senders.pop(index, None)
+        self._dispatcher.suspend(index)
+
     def lose(self, index: int, how_it_ended: str) -> int:
         """For a crash, of which any of the runner's groups may be the cause. Returns how many it had."""
         self._senders.pop(index, None)

@@ -147,7 +147,13 @@ class JoinedRunner:
             link.send(ready)
             log.info("ready for groups, with room for %s", ready.room)
 
-        running = asyncio.create_task(self._process.run(config_file, on_ready, link.send, welcome))
+        def on_closing() -> None:
+            if self._channel:
+                link.send(messages.Closing())
+
+        running = asyncio.create_task(
+            self._process.run(config_file, on_ready, link.send, on_closing, welcome)
+        )
         relaying = asyncio.create_task(self._relay(link, is_remote))
         try:
             done, _ = await asyncio.wait([running, relaying], return_when=asyncio.FIRST_COMPLETED)

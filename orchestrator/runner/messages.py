@@ -108,6 +108,10 @@ class Leaving(msgspec.Struct, tag=True):
     """A runner was told to go, so none of its groups is to blame."""
 
 
+class Closing(msgspec.Struct, tag=True):
+    """The process of a runner that has joined is ending, and takes no more groups."""
+
+
 class Ended(msgspec.Struct, tag=True):
     """The process of a runner that has joined died, or was killed."""
 
@@ -119,4 +123,4 @@ News = Started | Finished | WorkerFailing | RunnerVitals
 Report = News | Needs
 FromRunner = Ready | RunnerFailed | Heartbeat | Report
 ToJoined = ToRunner | Welcome | Refusal | Farewell
-FromJoined = Ready | RunnerFailed | Report | Leaving | Ended
+FromJoined = Ready | RunnerFailed | Report | Leaving | Closing | Ended

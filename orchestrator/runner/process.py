@@ -43,6 +43,7 @@ class RunnerProcess:
         config_file: Path,
         on_ready: Callable[[Channel, messages.Ready], None],
         on_report: Callable[[messages.Report], None],
+        on_closing: Callable[[], None],
         welcome: messages.Welcome | None = None,
     ) -> str:
         """Runs one process to its end, and returns how it ended. `welcome` is for a runner that joins."""
@@ -68,6 +69,7 @@ class RunnerProcess:
                 patience_s, reason = 0, str(error)
                 await asyncio.to_thread(request_stack_dump, process.pid)
             finally:
+                on_closing()
                 channel.close()  # its cue to close its envs
                 await wait_at_most(patience_s, process.wait())
         code = await process.wait()

@@ -108,7 +108,8 @@ class Runner:
     async def _tell_needs(self, job: messages.Play) -> None:
         live = self._envs[job.split, job.env]
         try:
-            need = read_need(await call_hook(live.env.resources, live.tasks[job.task_index]))
+            async with asyncio.timeout(live.config.setup_timeout_s):
+                need = read_need(await call_hook(live.env.resources, live.tasks[job.task_index]))
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise

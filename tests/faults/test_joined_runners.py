@@ -190,3 +190,9 @@ def test_a_runner_that_differs_is_refused_with_the_difference(tmp_path):
         run.finish_step(1)
         assert (orchestrator.wait(), runner.wait(), run.faults()) == (0, 0, [])
         run.assert_each_group_trained_once(1)
+
+
+def test_resources_that_make_no_sense_fail_their_groups_with_that_error(tmp_path):
+    with LoopbackRun(tmp_path, 1, "orchestrator.runners=1", "train.envs.low.args.cpus=-1") as run:
+        assert run.start_all().wait() == 1
+        assert "resources must give cpus as a number from 0 up, not -1" in current_status(run.folder).error

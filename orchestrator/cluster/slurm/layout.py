@@ -29,8 +29,9 @@ def commands(config: Config, config_file: Path, node: int, addresses: list[str],
         "trainer.metrics_host": trainer.metrics_host,
     }
     changes = [f'{key}="{addresses[node]}"' for key, host in hosts.items() if is_loopback(host)]
-    chosen_port = urlsplit(f"//{trainer.address}").port if trainer.nodes > 1 and trainer.address else None
-    changes += [f'trainer.address="{reachable_host(addresses[0])}:{chosen_port or port}"']
+    if trainer.nodes > 1:
+        chosen_port = urlsplit(f"//{trainer.address}").port if trainer.address else None
+        changes += [f'trainer.address="{reachable_host(addresses[0])}:{chosen_port or port}"']
 
     def command(name: str, role: str, *more: str) -> Command:
         arguments = [role, str(config_file), *(f"--set={change}" for change in changes), *more]

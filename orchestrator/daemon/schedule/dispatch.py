@@ -125,6 +125,9 @@ class Dispatcher:
         runner = self._runners.setdefault(index, _Runner(index))
         runner.room, runner.is_ready = room, True
 
+    def suspend(self, index: int) -> None:
+        self._runners[index].is_ready = False
+
     def mark_dead(self, index: int) -> list[int]:
         """Returns the ids of the groups that were in flight."""
         runner = self._runners[index]
