@@ -141,7 +141,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=65_536)
     parser.add_argument("--runners", type=int, default=16)
-    parser.add_argument("--turns", type=int, default=1, help="an episode's; fewer mean more groups a second")
+    parser.add_argument("--turns", type=int, default=2, help="an episode's; fewer mean more groups a second")
     parser.add_argument("--turns-per-s", type=float, default=400)
     parser.add_argument("--seconds", type=float, default=20, help="of each of the two measurements")
     main(parser.parse_args())
