@@ -40,24 +40,29 @@ _JSON_TYPES: dict[str, type | tuple[type, ...]] = {
 
 def passes_on_mistake(error: BaseException, session: Session) -> bool:
     """Whether `error` blames the model, or is what the flaws of the agent's last reply would cause."""
-    given = session.gateway_reply
-    if given is None or isinstance(error, RetryableError):
+    if isinstance(error, RetryableError):
         return False
+    return comes_from(error, lambda each: any(_explains(given, each) for given in session.gateway_replies))
+
+
+def _explains(given: GatewayReply, error: BaseException) -> bool:
+    if _is_one_of(error, _BLAME_THE_MODEL):
+        return True
     reply, names = given.reply, _misused_names(given)
-    expects_json = given.wants_json and not reply.tool_calls
-    is_flawed = bool(names) or reply.finish == "length" or (expects_json and not _is_json(reply.content))
-
-    def shows_mistake(each: BaseException) -> bool:
-        if _is_one_of(each, _BLAME_THE_MODEL):
+    if _is_one_of(error, _PARSING_ERRORS):
+        if names or reply.finish == "length":
             return True
-        if _is_one_of(each, _PARSING_ERRORS):
-            return is_flawed or expects_json
-        if isinstance(each, subprocess.CalledProcessError):  # all that is left of an agent in a process
-            return bool(reply.malformed)
-        text = text_of(each)
-        return STAND_IN in text or any(f"'{name}'" in text or f'"{name}"' in text for name in names)
-
-    return comes_from(error, shows_mistake)
+        expects_json = given.wants_json and not reply.tool_calls
+        if not isinstance(error, json.JSONDecodeError):
+            return expects_json  # good JSON can still break the schema
+        was_parsed = not reply.tool_calls and error.doc.strip() == reply.content
+        return (expects_json or was_parsed) and not _is_json(reply.content)
+    if isinstance(error, subprocess.CalledProcessError):  # all that is left of an agent in a process
+        return bool(reply.malformed)
+    text = text_of(error)
+    if reply.malformed and STAND_IN in text:
+        return True
+    return any(f"'{name}'" in text or f'"{name}"' in text for name in names)
 
 
 def is_agent_turn_limit(error: BaseException) -> bool:
@@ -89,7 +94,8 @@ def _wrong_arguments(call: ToolCall, schema: dict[str, Any]) -> set[str]:
     if isinstance(properties, dict):
         for name, value in call.arguments.items():
             kind = properties[name].get("type") if isinstance(properties.get(name), dict) else None
-            if name not in properties or not isinstance(value, _JSON_TYPES.get(str(kind), object)):
+            is_unknown = name not in properties and not schema.get("additionalProperties")
+            if is_unknown or not isinstance(value, _JSON_TYPES.get(str(kind), object)):
                 wrong.add(name)
     return wrong
 

@@ -28,6 +28,7 @@ from paceline._core.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _RETRY_DELAYS_S = (0.25, 0.5, 1, 2, 4, 8, 16)
+_MAX_STOP_STRINGS = 4  # vLLM refuses more. The renderer client cuts the reply at the others.
 
 
 @dataclass(eq=False)
@@ -122,7 +123,7 @@ class Router:
                 seed=derive_seed(seed, done),
                 logprobs=0,
                 stop_token_ids=self._stop_ids,
-                stop=sampling.stop or None,
+                stop=list(dict.fromkeys(sampling.stop))[:_MAX_STOP_STRINGS] or None,
                 routed_experts_prompt_start=skipped,
             )
             sent_at = time.monotonic()

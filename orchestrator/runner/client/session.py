@@ -89,8 +89,8 @@ class Session:
         """A fault of the workers or the endpoint. It fails the episode even if the env swallows it."""
         self.refusal: Exception | None = None
         """Why a request got no reply. It fails the episode too, unless a later chat succeeds."""
-        self.gateway_reply: GatewayReply | None = None
-        """The last that an agent was given."""
+        self.gateway_replies: list[GatewayReply] = []
+        """What an agent got for its last request. A chat of the env's own, as in a tool, leaves them."""
         self.timed_out = False
         """Whether `play` ran out of time."""
         self.model_s = 0.0
@@ -145,7 +145,12 @@ class Session:
     def count_tokens(
         self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
     ) -> int:
-        return self._chat_client.count_tokens(messages, tools, choice)
+        """Raises `EpisodeLimit` for a prompt that is far too long to be worth counting."""
+        try:
+            return self._chat_client.count_tokens(messages, tools, choice)
+        except EpisodeLimit as limit:
+            self._record_limit(limit)
+            raise
 
     def note_activity(self) -> None:
         self._left_s_when_active = self.deadline.left_s
@@ -213,7 +218,6 @@ class Session:
         # A reply clears a limit or a refusal only if that came before its chat began.
         self.limit = None if self.limit is earlier_limit else self.limit
         self.refusal = None if self.refusal is earlier_refusal else self.refusal
-        self.gateway_reply = None
         self.turns.append(turn)
         if on_reply:
             on_reply(asked, tools, turn.reply)

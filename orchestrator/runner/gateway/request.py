@@ -1,6 +1,7 @@
 """The one form into which every API's request is translated."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,7 +36,8 @@ class ChatRequest:
             self.messages = _with_instruction(self.messages, instruction)
         self.wants_json = bool(instruction)
         self.tool_choice = tool_choice if tools else AUTO
-        self.stop = [string.encode(errors="replace").decode() for string in stop if string]
+        # No reply can hold a lone surrogate, and no worker could be sent one.
+        self.stop = [string for string in stop if string and not re.search("[\ud800-\udfff]", string)]
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:

@@ -69,7 +69,9 @@ class _Routes:
     def _refuse(self, http: web.Request, error: Exception) -> ApiError:
         """An agent may swallow an error and end, and its episode must not be scored as if it had played."""
         session = self._sessions.episode_of(self._given_key(http))
-        if session and not isinstance(error, EpisodeLimit | SessionOver | ModelFailed):  # it knows of these
+        if session and isinstance(error, EpisodeLimit):
+            session.gateway_reported_limit = True
+        elif session and not isinstance(error, SessionOver | ModelFailed):  # it knows of these
             session.refusal = error
         return as_api_error(error)
 
@@ -112,10 +114,10 @@ class _Routes:
         answers = [Answer(session.turns[index], prompt_ids(session.turns, index)) for index in indexes]
         for answer in answers:
             answer.turn.session_id = request.body.session_id
-        first = answers[0].turn.reply
-        session.gateway_reply = GatewayReply(
-            first, request.tools or [], request.tool_choice, request.wants_json
-        )
+        session.gateway_replies = [
+            GatewayReply(answer.turn.reply, request.tools or [], request.tool_choice, request.wants_json)
+            for answer in answers
+        ]
         return exchange.whole(answers)
 
     async def models(self, http: web.Request) -> web.Response:

@@ -14,7 +14,6 @@ from orchestrator.runner.client.session import Session, SessionOver
 from orchestrator.runner.gateway.request import ChatRequest
 from orchestrator.runner.gateway.response_store import ResponseStore
 from paceline._core.config.schema import SamplingOverride
-from paceline.episode import EpisodeLimit
 
 _MAX_SESSIONS = 256
 _MAX_TURNS = 1000
@@ -60,11 +59,7 @@ class EpisodeSessions:
         # A shorter reply leaves every token's probability as it was, so the agent may ask for one.
         limits = (session.config.sampling.max_tokens, request.token_limit)
         override = SamplingOverride(max_tokens=min(filter(None, limits), default=None))
-        try:
-            return session, await _take_turns(session, request, override)
-        except EpisodeLimit:
-            session.gateway_reported_limit = True
-            raise
+        return session, await _take_turns(session, request, override)
 
 
 class OpenSessions:
@@ -74,7 +69,8 @@ class OpenSessions:
 
     def __init__(self, new_session: Callable[[], Session], api_key: str | None) -> None:
         self._new_session, self._api_key = new_session, api_key
-        self._sessions: OrderedDict[str, Session] = OrderedDict()
+        self._sessions: OrderedDict[str, tuple[Session, int]] = OrderedDict()
+        """With the turns asked of each. Counted and refused requests leave their histories behind too."""
         self._responses = ResponseStore()
 
     def knows(self, api_key: str) -> bool:
@@ -100,10 +96,10 @@ class OpenSessions:
     def session_for(self, api_key: str, request: ChatRequest) -> Session:
         """A session that was forgotten costs only a fresh render of its history."""
         name = request.body.session_id or _first_message_digest(request)
-        session = self._sessions.pop(name, None)
-        if session is None or len(session.turns) >= _MAX_TURNS:
-            session = self._new_session()
-        self._sessions[name] = session
+        session, asked = self._sessions.pop(name, (None, 0))
+        if session is None or asked >= _MAX_TURNS:
+            session, asked = self._new_session(), 0
+        self._sessions[name] = session, asked + request.n
         if len(self._sessions) > _MAX_SESSIONS:
             self._sessions.popitem(last=False)
         return session

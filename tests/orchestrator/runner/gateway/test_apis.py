@@ -10,7 +10,9 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from orchestrator.runner.gateway import streaming
+from orchestrator.runner.client.router import GroupAffinity
+from orchestrator.runner.gateway import sessions, streaming
+from orchestrator.runner.gateway.routes import open_gateway
 from tests.support.stage import QUESTION, env_with, in_turn, said, stage
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}}
@@ -189,6 +191,42 @@ async def test_a_limit_in_a_stream_that_has_begun_reaches_the_agent_and_is_score
         monkeypatch.setattr(on.router, "admit_chat", lambda deadline: has_begun.wait())
         (episode,) = (await on.play(env_with(play=play))).episodes
     assert (episode.error, episode.stop) == (None, "context")
+
+
+async def test_a_prompt_too_long_to_count_is_a_limit_and_is_scored():
+    async def play(self, episode):
+        async with aiohttp.ClientSession(
+            f"{episode.base_url}/", headers={"x-api-key": episode.api_key}, raise_for_status=True
+        ) as http:
+            await post(http, "messages/count_tokens", messages=QUESTION, system="z " * 200_000)
+
+    async with stage(in_turn("hi"), 300) as on:
+        (episode,) = (await on.play(env_with(play=play))).episodes
+    assert (episode.error, episode.stop) == (None, "context")
+
+
+async def test_a_served_session_that_only_counts_tokens_is_let_go_too(monkeypatch):
+    monkeypatch.setattr(sessions, "_MAX_TURNS", 2)
+    opened = []
+
+    def new_session():
+        opened.append(on.client.open_session(0, GroupAffinity(0)))
+        return opened[-1]
+
+    async with (
+        stage(in_turn("hi")) as on,
+        open_gateway(on.client, sessions.OpenSessions(new_session, None)) as url,
+        aiohttp.ClientSession(f"{url}/", raise_for_status=True) as http,
+    ):
+        for number in range(5):
+            await post(http, "messages/count_tokens", messages=QUESTION, system=str(number))
+    assert len(opened) == 3
+
+
+async def test_a_stop_string_that_no_text_can_hold_stops_nothing():
+    async with connected(in_turn("Why? So.")) as (_, _, http):
+        _, body = await post(http, "messages", stop_sequences=["\ud800"])
+    assert body["content"][0]["text"] == "Why? So."
 
 
 def with_one_value_replaced(value, odd):

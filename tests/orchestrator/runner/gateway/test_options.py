@@ -58,6 +58,13 @@ async def test_a_stop_string_that_spans_an_aborted_request_still_ends_the_reply(
     assert (episode.stop, turn.reply.content, turn.reply.stop_string) == ("done", "ab", "</x>")
 
 
+async def test_a_worker_gets_no_more_stop_strings_than_vllm_takes_and_all_of_them_hold():
+    async with chatting(in_turn("ab;cd")) as (on, session, ask):
+        (choice,) = await ask(stop=["1", "1", "2", "3", "4", ";"])
+    assert on.worker.requests[0]["sampling_params"]["stop"] == ["1", "2", "3", "4"]
+    assert (choice.message.content, count(session.turns[0].logprobs)) == ("ab", 3)
+
+
 async def test_a_stop_string_may_close_a_call():
     async with chatting(in_turn(CALL + CALL)) as (_, _, ask):
         (choice,) = await ask(tools=TOOLS, stop="</tool_call>")
@@ -132,6 +139,9 @@ async def test_hints_leave_the_prompt_alone_and_a_format_is_told_to_the_model():
         (CALL.replace("step", "leap"), OSError("the database is down"), False),
         (CALL, KeyError("step"), False),
         (CALL, json.JSONDecodeError("bad", "", 0), False),
+        ("Sure!", json.JSONDecodeError("bad", "Sure!", 0), True),
+        ("Sure!", json.JSONDecodeError("bad", "<html>", 0), False),
+        ("Done.", OSError("cannot save the earlier call to unreadable_tool_call"), False),
     ],
 )
 async def test_an_exception_is_scored_only_if_the_reply_explains_it(reply, error, is_scored):
@@ -145,6 +155,33 @@ async def test_an_exception_is_scored_only_if_the_reply_explains_it(reply, error
     assert (episode.reward, episode.metrics.get("agent_raised")) == (
         (1.0, 1.0) if is_scored else (None, None)
     )
+
+
+OPEN_TOOLS = [{"name": "step", "parameters": {"properties": {}, "additionalProperties": True}}]
+AS_JSON = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    ("replies", "fields", "error", "reward"),
+    [
+        (["{"], AS_JSON, json.JSONDecodeError("bad", "", 0), 1.0),
+        (["{}"], AS_JSON, json.JSONDecodeError("bad", "<html>", 0), None),
+        ([CALL], {"tools": OPEN_TOOLS}, KeyError("n"), None),
+        ([CALL, CALL.replace("step", "leap")], {"tools": TOOLS, "n": 2}, KeyError("leap"), 1.0),
+    ],
+)
+async def test_a_mistake_depends_on_the_request_and_outlasts_a_tools_own_chat(replies, fields, error, reward):
+    texts = iter([*replies, "a simulated user's words"])
+
+    async def play(self, episode):
+        async with asking(episode) as ask:
+            await ask(**fields)
+        await episode.chat(QUESTION, train=False)
+        raise error
+
+    async with stage(lambda prompt: said(next(texts))) as on:
+        (episode,) = (await on.play(env_with(play=play))).episodes
+    assert (episode.reward, len(episode.turns)) == (reward, len(replies) + 1)
 
 
 @pytest.mark.parametrize(
