@@ -47,11 +47,11 @@ class Build:
 
 def plan_build(spec: SandboxSpec) -> Build:
     recipe = read_dockerfile(spec.dockerfile, BASE_ENV) if spec.dockerfile else Recipe(BASE_ENV)
-    workdir = posixpath.join("/", spec.workdir or recipe.workdir or "/app")
+    workdir = posixpath.normpath(posixpath.join("/", spec.workdir or recipe.workdir or "/app"))
     if not spec.dockerfile and spec.context.is_dir():
         recipe.actions.append(Copy(str(spec.context), spec.context, f"{workdir}/"))
     # There, an agent could change the programs and settings that its grader relies on.
-    if is_within(["/etc"], workdir) or (is_within(SYSTEM, workdir) and _has_files(workdir)):
+    if is_within(["/etc"], workdir) or (is_within(SYSTEM, workdir) and _is_in_use(workdir)):
         raise BadTask(f"{spec.context.parent}, its working directory: {workdir} cannot be written. {_ADVICE}")
     actions = _all_actions(recipe)
     for action in actions:
@@ -62,7 +62,11 @@ def plan_build(spec: SandboxSpec) -> Build:
     return Build(recipe, workdir, system_changes(set().union(*named), workdir), places)
 
 
-def _has_files(folder: str) -> bool:
+def _is_in_use(folder: str) -> bool:
+    """Even an empty folder of PATH is: a program there would stand in for the one that reads the reward."""
+    real, searched = os.path.realpath(folder), map(os.path.realpath, BASE_ENV["PATH"].split(":"))
+    if any(is_within([real], each) for each in searched):
+        return True
     return any(folders or files for _, folders, files in os.walk(folder))
 
 
@@ -164,15 +168,17 @@ async def _copy_from_stage(copy: CopyFromStage, sandbox: Sandbox) -> None:
     file_mode = mode or '--mode="$(stat -Lc %a "$source")"'
     # What the stage did not write to a system folder came from its image or packages, as this machine's do.
     fallback = f'compgen -G "$pattern" >/dev/null || pattern=${{pattern#{STAGE_MOUNT}}}'
+    # An overlay marks a removed file with a character device, so those are left out.
     script = f"""set -o pipefail; IFS=; pattern={shlex.quote(f"{STAGE_MOUNT}/{copy.pattern}")}
         {fallback if is_within(SYSTEM, f"/{copy.pattern}") else ""}
         for source in $pattern; do
-            if [ "$source" -ef {target} ] ||
+            if [ -c "$source" ] || [ "$source" -ef {target} ] ||
                 [[ -f $source && $source -ef {target}/${{source##*/}} ]]; then
                 continue
             elif [ -d "$source" ]; then
                 mkdir -p {target} &&
-                tar -cf - {mode} -C "$source" . | tar -xpof - --no-overwrite-dir -C {target}
+                (cd "$source" && find . ! -type c -print0 | tar -cf - {mode} --no-recursion --null -T -) |
+                tar -xpof - --no-overwrite-dir -C {target}
             else
                 mkdir -p {parent} && install -p {file_mode} "$source" {target}
             fi || exit

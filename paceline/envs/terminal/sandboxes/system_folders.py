@@ -47,7 +47,7 @@ def system_paths(actions: list[Action]) -> list[set[str]]:
             paths = _named_by_command(action, scripts)
         elif isinstance(action, Copy):
             files = files_in(action.source) if action.source.is_dir() else {action.source.name: action.source}
-            scripts |= {path.name: path for path in files.values() if path.suffix in (".sh", ".py")}
+            scripts |= {path.name: path for path in files.values() if _is_script_of(action.source, path)}
             folders = [name for name, path in files.items() if path.is_dir()]
             paths = {f"{action.target.rstrip('/')}/{name}" for name in ("", *folders)}
             if action.is_archive and not action.target.strip("/"):
@@ -56,6 +56,11 @@ def system_paths(actions: list[Action]) -> list[set[str]]:
             paths = {action.target}
         found.append({path for path in paths if is_within(("/etc", *SYSTEM), path)})
     return found
+
+
+def _is_script_of(source: Path, path: Path) -> bool:
+    """A link that leads elsewhere would have the runner read a file of this machine's."""
+    return path.suffix in (".sh", ".py") and Path(os.path.realpath(path)).is_relative_to(source.resolve())
 
 
 def _named_by_command(run: Run, scripts: dict[str, Path]) -> set[str]:

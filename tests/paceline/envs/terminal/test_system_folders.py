@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from paceline import FatalError
+from paceline.envs.terminal import Terminal
+from paceline.envs.terminal.sandboxes.system_folders import system_paths
+from paceline.envs.terminal.tasks.dockerfile import read_dockerfile
 from tests.paceline.envs.terminal.tasks import play_commands, write_task
 
 pytestmark = pytest.mark.system
@@ -93,3 +97,28 @@ END
     _, (result,) = await play_commands(task, bubblewrap, "cat /etc/own/note; kept/END; find * -type f | sort")
     files = ["kept/END", "kept/data.bin", "unpacked/inner/file", "unpacked/not.tar"]
     assert result.output.splitlines() == ["filled $WORD 'it' \"is\"", "2", *files]
+
+
+async def test_a_stage_that_removed_a_system_file_can_be_copied(tmp_path, bubblewrap):
+    dockerfile = """FROM debian AS build
+RUN rm /usr/bin/yes && touch /usr/bin/yet
+FROM debian
+COPY --from=build /usr/bin /app/whole
+COPY --from=build /usr/bin/ye* /app/some/
+"""
+    _, (result,) = await play_commands(task_with(tmp_path, dockerfile), bubblewrap, "find * ! -type d | sort")
+    assert result.output.split() == ["some/yet", "whole/yet"]
+
+
+@pytest.mark.parametrize("workdir", ["/usr/local/sbin", "/usr/src/../local/sbin/", "/app/../etc"])
+def test_the_agent_may_not_work_where_its_grader_finds_programs(tmp_path, workdir):
+    task = task_with(tmp_path, "FROM debian", toml=f'workdir = "{workdir}"')
+    with pytest.raises(FatalError, match="cannot be written"):
+        Terminal(str(task), sandbox="bubblewrap")
+
+
+def test_a_link_among_a_tasks_scripts_is_not_read_on_this_machine(tmp_path):
+    (tmp_path / "private").write_text("/usr/share/private")
+    task = task_with(tmp_path / "task", "FROM debian\nCOPY . /app\nRUN bash setup.sh")
+    (task / "environment/setup.sh").symlink_to(tmp_path / "private")
+    assert not any(system_paths(read_dockerfile(task / "environment/Dockerfile", {}).actions))
