@@ -16,6 +16,7 @@ from renderer.dialects.registry import dialect_named
 from renderer.errors import RenderError
 from renderer.messages import check_history, read_message, read_tools
 from renderer.model_files import ModelFiles
+from renderer.stop_strings import first_stop
 from renderer.vocabulary import Vocabulary
 
 _PROMPT_TAIL = 32  # enough tokens to hold a reasoning tag that is spelled out letter by letter
@@ -77,9 +78,14 @@ class Renderer:
         ids: Sequence[int],
         tools: Sequence[ToolSchema] | None = None,
         prompt_ids: Sequence[int] | None = None,
+        *,
+        stop: Sequence[str] = (),
     ) -> Reply:
-        """Parses sampled ids into text, reasoning and tool calls. Never raises, whatever the ids."""
-        parsed = self._parse(ids, read_tools(tools), prompt_ids)
+        """Parses sampled ids into text, reasoning and tool calls. Never raises, whatever the ids.
+
+        `stop` has the stop strings that the ids were sampled with.
+        """
+        parsed = self._parse(ids, read_tools(tools), prompt_ids, stop)
         seed = f"{0 if prompt_ids is None else len(prompt_ids)} {parsed.calls}"
         return self._reply(ids, parsed, seed, taken_ids=set())
 
@@ -93,16 +99,30 @@ class Renderer:
         return self._writer.vocabulary.decode(ids)
 
     def _parse(
-        self, ids: Sequence[int], tools: Sequence[ToolSchema], prompt_ids: Sequence[int] | None
+        self,
+        ids: Sequence[int],
+        tools: Sequence[ToolSchema],
+        prompt_ids: Sequence[int] | None,
+        stop: Sequence[str] = (),
+        forced_ids: Sequence[int] = (),
     ) -> ParsedReply:
+        """`forced_ids` start the reply, and stand between `prompt_ids` and `ids`."""
         dialect, stopped = self._writer.dialect, self._stopped(ids)
-        text = self.decode(ids[:-1] if stopped else ids)
+        sampled = ids[:-1] if stopped else ids
+        text = self.decode([*forced_ids, *sampled])
         if prompt_ids is not None:
             in_reasoning = self._opens_reasoning(self.decode(prompt_ids[-_PROMPT_TAIL:]))
         else:
             has_closing_tag = dialect.reasoning_tags[1] in text
             in_reasoning = self._usually_opens_reasoning and (has_closing_tag or not stopped)
-        return dialect.parse(text, tools, in_reasoning)
+        whole = dialect.parse(text, tools, in_reasoning)
+        written = self.decode(sampled) if stop else ""
+        if (string := first_stop(written, stop)) is None:
+            return whole
+        before = dialect.parse(text.removesuffix(written[written.index(string) :]), tools, in_reasoning)
+        parsed = whole if len(whole.calls) > len(before.calls) else before  # the string may close a call
+        parsed.stop_string, parsed.reasoning_is_open = string, whole.reasoning_is_open
+        return parsed
 
     def _reply(self, ids: Sequence[int], parsed: ParsedReply, id_seed: str, taken_ids: set[str]) -> Reply:
         """A call keeps the id that the model wrote, unless that is taken. Its id is added to `taken_ids`."""
@@ -120,7 +140,8 @@ class Renderer:
             reasoning=parsed.reasoning.strip(),
             tool_calls=calls,
             malformed=parsed.malformed,
-            finish="stop" if self._stopped(ids) else "length",
+            finish="stop" if self._stopped(ids) or parsed.stop_string else "length",
+            stop_string=parsed.stop_string,
         )
 
     def _full_text(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:

@@ -1,5 +1,6 @@
 """Prometheus metrics for episodes: counts and times, by split and env."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,8 @@ from paceline._core.process.buckets import Buckets
 from paceline._core.records import GroupSummary, Stop
 from paceline._core.task import Split
 
+log = logging.getLogger(__name__)
+
 _LABELS = ["split", "env"]
 _COUNTS = {
     "episodes": "Episodes that ended",
@@ -20,6 +23,7 @@ _COUNTS = {
     "truncated_episodes": "Episodes that ran out of tokens, context, turns or time",
     "sampled_tokens": "Tokens sampled",
     "malformed_tool_calls": "Unreadable tool calls",
+    "branched_turns": "Turns whose history had changed, so that they did not extend the sampled ids",
 }
 
 
@@ -27,6 +31,7 @@ class _Totals:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.stops: Counter[str] = Counter()
+        self.has_warned_of_branches = False
         self.times = {part: Buckets() for part in ("total", *EPISODE_PARTS, *TURN_PARTS)}
 
 
@@ -45,7 +50,13 @@ class EpisodeCollector(Collector):
             truncated_episodes=summary.truncated,
             sampled_tokens=summary.tokens,
             malformed_tool_calls=summary.malformed,
+            branched_turns=summary.branched_turns,
         )
+        if summary.branch_reason and not totals.has_warned_of_branches:
+            totals.has_warned_of_branches = True
+            log.warning(
+                "%s env %s: the history is rewritten at every turn: %s", split, env, summary.branch_reason
+            )
         totals.stops.update(metrics.stops)
         for part, buckets in metrics.times.items():
             totals.times[part].add(buckets)

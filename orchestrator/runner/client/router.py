@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import numpy as np
 from numpy.typing import NDArray
 
 from inference.client import WorkerClient, WorkerUnavailable
@@ -27,6 +28,7 @@ from paceline._core.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _RETRY_DELAYS_S = (0.25, 0.5, 1, 2, 4, 8, 16)
+_MAX_STOP_STRINGS = 4  # vLLM refuses more. The renderer client cuts the reply at the others.
 
 
 @dataclass(eq=False)
@@ -54,6 +56,12 @@ class Sampled:
     versions: list[int] = field(default_factory=list)
     routing: list[NDArray[Any]] = field(default_factory=list)
     """If asked for, the routed experts from each request, which follow each other."""
+
+    def truncate(self, count: int) -> None:
+        extra = len(self.token_ids) - count
+        del self.token_ids[count:], self.logprobs[count:], self.versions[count:]
+        if extra and self.routing:
+            self.routing = [np.concatenate(self.routing)[:-extra]]
 
 
 class Router:
@@ -115,6 +123,7 @@ class Router:
                 seed=derive_seed(seed, done),
                 logprobs=0,
                 stop_token_ids=self._stop_ids,
+                stop=list(dict.fromkeys(sampling.stop))[:_MAX_STOP_STRINGS] or None,
                 routed_experts_prompt_start=skipped,
             )
             sent_at = time.monotonic()

@@ -17,6 +17,7 @@ from paceline._core.records import Hook, Turn
 from paceline._core.reply import Message, Reply, ToolSchema
 from paceline._core.seeds import derive_seed
 from paceline.episode import EpisodeLimit
+from renderer.tool_choice import AUTO, ToolChoice
 
 _NOTICEABLE_S = 0.1
 
@@ -37,6 +38,7 @@ class TurnOptions(NamedTuple):
     seed: int
     deadline: EpisodeDeadline
     is_trained: bool = False
+    tool_choice: ToolChoice = AUTO
 
 
 class ChatClient(Protocol):
@@ -49,6 +51,20 @@ class ChatClient(Protocol):
 
     def full_text(self, turn: Turn) -> str:
         """The reply with its reasoning, and the tags around that."""
+
+    def count_tokens(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> int:
+        """The length of the prompt that `answer` would send."""
+
+
+class GatewayReply(NamedTuple):
+    """A reply, with what the agent had asked of it."""
+
+    reply: Reply
+    tools: list[ToolSchema]
+    tool_choice: ToolChoice
+    wants_json: bool
 
 
 class SessionConfig(NamedTuple):
@@ -73,6 +89,8 @@ class Session:
         """A fault of the workers or the endpoint. It fails the episode even if the env swallows it."""
         self.refusal: Exception | None = None
         """Why a request got no reply. It fails the episode too, unless a later chat succeeds."""
+        self.gateway_replies: list[GatewayReply] = []
+        """What an agent got for its last request. A chat of the env's own, as in a tool, leaves them."""
         self.timed_out = False
         """Whether `play` ran out of time."""
         self.model_s = 0.0
@@ -124,6 +142,16 @@ class Session:
             self.limit, self.gateway_reported_limit, self._latest = ending
             self.refusal = refusal or self.refusal
 
+    def count_tokens(
+        self, messages: Sequence[Message], tools: list[ToolSchema] | None, choice: ToolChoice
+    ) -> int:
+        """Raises `EpisodeLimit` for a prompt that is far too long to be worth counting."""
+        try:
+            return self._chat_client.count_tokens(messages, tools, choice)
+        except EpisodeLimit as limit:
+            self._record_limit(limit)
+            raise
+
     def note_activity(self) -> None:
         self._left_s_when_active = self.deadline.left_s
 
@@ -158,6 +186,7 @@ class Session:
         *,
         train: bool = True,
         seed: int | None = None,
+        tool_choice: ToolChoice = AUTO,
     ) -> int:
         """Ask the model, record the turn, and return its index in `turns`."""
         if self._is_over or (self.limit and self.limit.stop == "turns"):
@@ -173,7 +202,8 @@ class Session:
         self._chats_begun += 1
         seed = derive_seed(self._seed, self._chats_begun) if seed is None else seed
         asked = list(messages) if on_reply else ()  # a chat beside this one may add to the same list
-        turn = await self._answer(messages, tools, TurnOptions(sampling, seed, self.deadline, trained))
+        options = TurnOptions(sampling, seed, self.deadline, trained, tool_choice)
+        turn = await self._answer(messages, tools, options)
 
         now = time.perf_counter()
         turn.trained, turn.hook, turn.model_s = trained, hook, now - started
