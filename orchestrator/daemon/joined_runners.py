@@ -105,6 +105,7 @@ class JoinedRunners:
             is_training=bool(self._config.train.envs),
             definition=await asyncio.shield(self._definition),
             tasks=await asyncio.to_thread(self._recorded_tasks),
+            workers=self._pool.worker_urls,
         )
 
     def _recorded_tasks(self) -> dict[str, TaskDigests]:

@@ -54,6 +54,10 @@ class RunnerPool:
     def start_fault(self) -> str | None:
         return next(iter(self.start_faults.values()), None)
 
+    @property
+    def worker_urls(self) -> list[str]:
+        return list(self._workers.versions)
+
     def play(self, group: Group) -> None:
         info = self._infos[group.split, group.env]
         self._dispatcher.add(group, info.is_capped, None if info.has_needs else ONE_EPISODE)

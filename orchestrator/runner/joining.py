@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import aiohttp
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ from paceline._core.runfolder.token import TOKEN_VARIABLE, run_token
 log = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
+_WORKERS_RETRY_S = 5.0  # the daemon logs each try
 _CONNECT_PATIENCE_S = 10.0
 
 
@@ -40,6 +42,10 @@ class Refused(FatalError):
 
     def __init__(self, lines: list[str]) -> None:
         super().__init__("\n  ".join(["this runner is refused, as it differs from the run:", *lines]))
+
+
+class _NoWorkerInReach(Exception):
+    """Not fatal, since the workers may have died a moment ago."""
 
 
 class _RunIsOver(Exception):
@@ -89,8 +95,11 @@ class JoinedRunner:
                     return await self._take_part(link, _is_to_other_machine(connection))
         except LinkLost as error:
             return f"the orchestrator {error}"
+        except _NoWorkerInReach as error:
+            await asyncio.sleep(_WORKERS_RETRY_S)
+            return str(error)
         except (aiohttp.ClientError, OSError) as error:
-            return f"cannot reach the orchestrator: {error or 'it does not answer'}"
+            return f"cannot reach the orchestrator: {str(error) or 'it does not answer'}"
 
     def _registered_url(self) -> str | None:
         return next((each.url for each in reversed(registered(self._folder, "orchestrator"))), None)
@@ -115,7 +124,9 @@ class JoinedRunner:
         try:
             welcome = await self._next_message(link)
             assert isinstance(welcome, messages.Welcome)
-            with self._config_file(await self._config_for(welcome)) as config_file:
+            config = await self._config_for(welcome)
+            await _check_workers(welcome.workers, is_remote)
+            with self._config_file(config) as config_file:
                 reason = await self._run_process(link, config_file, welcome, is_remote)
             link.send(messages.Ended(reason))
             return f"its process {reason}"
@@ -124,7 +135,7 @@ class JoinedRunner:
             if not self._process.has_started:  # at a first start it is the user's mistake
                 raise FatalError(str(error)) from None
             return str(error)
-        except FatalError as error:
+        except (FatalError, _NoWorkerInReach) as error:
             link.send(messages.RunnerFailed(str(error)))
             raise
 
@@ -154,7 +165,7 @@ class JoinedRunner:
         running = asyncio.create_task(
             self._process.run(config_file, on_ready, link.send, on_closing, welcome)
         )
-        relaying = asyncio.create_task(self._relay(link, is_remote))
+        relaying = asyncio.create_task(self._relay(link, is_remote, bool(welcome.workers)))
         try:
             done, _ = await asyncio.wait([running, relaying], return_when=asyncio.FIRST_COMPLETED)
             return (relaying if relaying in done else running).result()
@@ -168,12 +179,16 @@ class JoinedRunner:
             relaying.cancel()
             await asyncio.gather(running, relaying, return_exceptions=True)
 
-    async def _relay(self, link: Link, is_remote: bool) -> str:
+    async def _relay(self, link: Link, is_remote: bool, has_reached_a_worker: bool) -> str:
+        """Reach is tried once. Later, it would take a worker's outage, which episodes sit out, for ours."""
         while True:
             message = await self._next_message(link)
-            if is_remote and isinstance(message, messages.Workers):
-                for url in filter(is_loopback_url, message.versions):
-                    raise FatalError(f"the worker at {url} is on another machine: set its inference.host")
+            if isinstance(message, messages.Workers) and (urls := list(message.versions)):
+                if has_reached_a_worker:
+                    _refuse_loopback(urls, is_remote)
+                else:
+                    await _check_workers(urls, is_remote)
+                has_reached_a_worker = True
             if self._channel:
                 self._channel.send(message)
 
@@ -184,6 +199,31 @@ class JoinedRunner:
         if isinstance(message, messages.Farewell):
             raise _RunIsOver if message.is_final else LinkLost("has stopped")
         return message
+
+
+def _refuse_loopback(urls: list[str], is_remote: bool) -> None:
+    if is_remote:
+        for url in filter(is_loopback_url, urls):
+            raise FatalError(f"the worker at {url} is on another machine: set its inference.host")
+
+
+async def _check_workers(urls: list[str], is_remote: bool) -> None:
+    """A runner that reaches none of them would fail every group that it is given."""
+    _refuse_loopback(urls, is_remote)
+    if urls and not any(await asyncio.gather(*map(_accepts_connections, urls))):
+        raise _NoWorkerInReach(f"cannot reach any worker, such as {urls[0]}")
+
+
+async def _accepts_connections(url: str) -> bool:
+    address = urlsplit(url)
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        async with asyncio.timeout(_CONNECT_PATIENCE_S):
+            _, writer = await asyncio.open_connection(address.hostname, port)
+    except OSError:
+        return False
+    writer.close()
+    return True
 
 
 def _is_to_other_machine(connection: aiohttp.ClientWebSocketResponse) -> bool:

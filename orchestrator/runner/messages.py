@@ -92,6 +92,8 @@ class Welcome(msgspec.Struct, tag=True, kw_only=True):
     is_training: bool
     definition: dict[str, str]
     tasks: dict[str, TaskDigests]
+    workers: list[str] = []
+    """The URLs of those that serve now."""
 
 
 class Refusal(msgspec.Struct, tag=True):

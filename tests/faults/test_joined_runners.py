@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -122,6 +123,25 @@ def test_runners_on_other_machines_come_and_go_and_each_group_is_trained_once(tm
         assert [process.wait() for process in (orchestrator, first, second)] == [0, 0, 0]
         sandboxes(0)
         run.assert_each_group_trained_once(5)
+
+
+@pytest.mark.system
+def test_a_runner_that_reaches_no_worker_plays_nothing_until_it_does(tmp_path):
+    with (
+        bridged_namespaces("main", "first") as (within, _),
+        LoopbackRun(tmp_path, 1, "orchestrator.host=192.0.2.1", "runner.cpus=12") as run,
+    ):
+        subprocess.run([*within["main"], "ip", "address", "add", "198.51.100.1/32", "dev", "lo"], check=True)
+        run.start_role("worker", "--host=198.51.100.1", within=within["main"])
+        run.start_role("trainer", within=within["main"])
+        orchestrator = run.start(command="orchestrator", within=within["main"])
+        runner = run.start(command="runner", within=within["first"])
+        run.waits_for("cannot reach any worker, such as http://198.51.100.1:")
+
+        subprocess.run([*within["first"], "ip", "route", "add", "default", "via", "192.0.2.1"], check=True)
+        run.finish_step(1)
+        assert (orchestrator.wait(), runner.wait(), run.faults()) == (0, 0, [])
+        run.assert_each_group_trained_once(1)
 
 
 def test_groups_go_where_there_is_room_and_outlast_runners_and_the_orchestrator(tmp_path):
