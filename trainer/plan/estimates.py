@@ -22,7 +22,7 @@ _USABLE_LINK_SHARE = 0.6
 _STATE_BYTES = 12  # a weight and two moments in float32
 # From benchmarks/weight_projection.py: a patch's bytes, and the seconds of its stages, for each value.
 _PATCH_BYTES = 0.03
-_COMPARE_S, _WORKER_S = 0.5e-9, 0.3e-9
+_COMPARE_S, _WORKER_S = 0.5e-9, 0.35e-9
 
 
 class Plan(msgspec.Struct, kw_only=True):
