@@ -18,6 +18,9 @@ from paceline._core.models.trees.attention import Run, to_device
 from paceline._core.models.trees.blocks import shared_length
 from paceline._core.wire import Sample
 
+Scores = tuple[Tensor, Tensor]
+"""For each loss token: its logprob at the temperature that it was drawn at, and the entropy there."""
+
 _SHARING_WORTH_KEEPING = 8
 """A cut that is not forced may add one token of repeated prefix for this many in the micro-batch before."""
 

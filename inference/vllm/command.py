@@ -16,7 +16,7 @@ from inference.vllm import memory
 from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
 from paceline._core.model_description import read_object, rope_tables, text_config
-from paceline._core.process.gpus import visible_gpus
+from paceline._core.process.gpus import SHARE_OF_OWN_GPU, visible_gpus
 
 VERSION = "0.35.0"
 
@@ -57,9 +57,7 @@ def serve_arguments(config: Config, port: int, memory_share: float | None, folde
     _add_query_scaling(overrides, folder)
     for key, value in overrides.items():
         settings[f"--hf-overrides.{key}"] = json.dumps(value)
-    share = (
-        given.gpu_memory_utilization or memory_share or (memory.SHARE_OF_OWN_GPU if visible_gpus() else None)
-    )
+    share = given.gpu_memory_utilization or memory_share or (SHARE_OF_OWN_GPU if visible_gpus() else None)
     if share:
         settings["--gpu-memory-utilization"] = share
     if given.kv_cache_memory_bytes:

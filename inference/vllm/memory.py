@@ -9,9 +9,6 @@ from safetensors import safe_open
 
 log = logging.getLogger(__name__)
 
-SHARE_OF_OWN_GPU = 0.9
-"""For a GPU that is not shared. By default vLLM takes all, and leaves nothing for a transfer's buffers."""
-
 _WORKING_SHARE = 0.15  # of its own part: for activations, CUDA graphs and a transfer's buffers
 _MIN_WORKING_BYTES = 3 << 30
 _MIN_CACHE_BYTES = 2 << 30  # below that, our reserve may be what keeps a long sequence from fitting

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import signal
 from pathlib import Path
 
 import uvloop
@@ -12,6 +11,7 @@ from orchestrator.runner.joining import JoinedRunner
 from orchestrator.supervisor.folder_watch import FolderWatch
 from orchestrator.supervisor.process_specs import FOR_ENVS
 from orchestrator.supervisor.reaper import reaped
+from orchestrator.supervisor.supervisor import stop_signals
 from orchestrator.supervisor.unnamed_file import config_for_children
 from paceline._core.addresses import is_http_url
 from paceline._core.config.schema import Config
@@ -49,9 +49,8 @@ def join_run(config: Config, url: str | None, index: int) -> None:
 async def _play_until_over(config: Config, runner: JoinedRunner) -> None:
     """The run folder is watched too, as a run may end while there is no link to say so."""
     watch, must_leave = FolderWatch(config, is_secondary=True), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            asyncio.get_running_loop().add_signal_handler(number, must_leave.set)
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, must_leave.set)
 
     async def watch_folder() -> None:
         while not await asyncio.to_thread(_is_over, watch):

@@ -61,6 +61,12 @@ def role_locks(folder: RunFolder, roles: Collection[str]) -> Iterator[list[int]]
         yield locks
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a command to stop. A hang-up is not one if it is ignored, as under nohup."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
 class Supervisor:
     """The parent of a machine's roles. It restarts them until the run is done, stopped or has failed."""
 
@@ -97,9 +103,8 @@ class Supervisor:
 
     def run(self, locks: list[int]) -> State:
         """Returns "done" or "stopped". Raises `FatalError` if the run fails."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, self._on_signal)
+        for number in stop_signals():
+            signal.signal(number, self._on_signal)
         raise_descriptor_limit()
         with reaped(locks) as self._mark:
             try:

@@ -46,7 +46,13 @@ def write_object(path: Path, fields: dict[str, Any]) -> None:
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The part of config.json that describes the language model, which a vision wrapper nests."""
-    return config.get("text_config") or config
+    nested = config.get("text_config")
+    return nested if nested and isinstance(nested, dict) else config
+
+
+def size_under(table: dict[str, Any], *keys: str) -> int | None:
+    """A size from config.json, which model families name in different ways."""
+    return next((table[key] for key in keys if isinstance(table.get(key), int)), None)
 
 
 def end_token_ids(folder: Path) -> list[int]:

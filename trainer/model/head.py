@@ -11,10 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paceline._core.models.logits import float32_logits
 from paceline._core.models.trees.attention import to_device
-from trainer.packing import Reads
-
-Scores = tuple[Tensor, Tensor]
-"""For each loss token: its logprob at the temperature that it was drawn at, and the entropy there."""
+from trainer.packing import Reads, Scores
 
 _CHUNK_LOGITS = 1 << 27
 BLOCK_LOGITS = {"cpu": 1 << 17, "cuda": 1 << 25}  # on a CPU, a block stays in the cache

@@ -33,7 +33,7 @@ from trainer.model.path_choice import choose_path_together
 from trainer.model.room import Room
 from trainer.model.router_replay import RouterReplay
 from trainer.model.varlen import LayOut, fastest_layout
-from trainer.packing import Budget, Packed, Reads, pack, whole_sequence
+from trainer.packing import Budget, Packed, Reads, Scores, pack, whole_sequence
 from trainer.parallel.context import SplitLayout, require_divisible_heads
 from trainer.parallel.experts import Dispatcher, divide_experts, without_exchanges
 from trainer.parallel.layout import ParallelLayout
@@ -92,7 +92,7 @@ class Policy(nn.Module):
         if divided_experts:
             prefetch_with_experts(self._layers)
         self.replay = RouterReplay(self.model, self.device) if trainer.router_replay and not frozen else None
-        self._read: Callable[..., head.Scores] = head.logprobs_from_hidden
+        self._read: Callable[..., Scores] = head.logprobs_from_hidden
         self._has_plain_head = self._head_is_plain()
         mixers = self.fast_path.mixers if self.fast_path else None
         room = Room(self.model, config, ranks, dtype, mixers, self._has_plain_head)
@@ -102,7 +102,7 @@ class Policy(nn.Module):
             self._find_idle_weights(min(max_length, _TRIAL_TOKENS))
         self.zero_grad()
 
-    def forward(self, packed: Packed, through_model: bool = False) -> head.Scores:
+    def forward(self, packed: Packed, through_model: bool = False) -> Scores:
         """`through_model` takes the model's own logits, in place of running its head in chunks."""
         is_one_sequence = len(packed.runs[-1].path) == len(packed.token_ids)
         assert self.takes_trees or is_one_sequence, "one sequence at a time"
@@ -115,7 +115,7 @@ class Policy(nn.Module):
         score = functools.partial(self._own_scores if through_model else self._chunked_scores, inputs)
         return split.scores(score, packed.reads) if split else score(packed.reads)
 
-    def score(self, packed: Packed) -> head.Scores:
+    def score(self, packed: Packed) -> Scores:
         return self(packed, through_model=not self._has_plain_head)
 
     @torch.no_grad()
@@ -125,13 +125,13 @@ class Policy(nn.Module):
         release_gathered(self)
         return logprobs
 
-    def _chunked_scores(self, inputs: dict[str, Any], reads: Reads) -> head.Scores:
+    def _chunked_scores(self, inputs: dict[str, Any], reads: Reads) -> Scores:
         hidden = self.model.base_model(**inputs).last_hidden_state[0]
         output_layer = self.model.get_output_embeddings()
         wanted = hidden.index_select(0, to_device(reads.rows, self.device)).to(output_layer.weight.dtype)
         return head.in_chunks(self._read, wanted, output_layer, reads)
 
-    def _own_scores(self, inputs: dict[str, Any], reads: Reads) -> head.Scores:
+    def _own_scores(self, inputs: dict[str, Any], reads: Reads) -> Scores:
         rows = to_device(reads.rows, self.device)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(**inputs, logits_to_keep=rows).logits[0]

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline._core.errors import FatalError
 from paceline._core.models.trees.attention import to_device
-from paceline._core.models.trees.structure import decoder_layers, expert_stacks
+from paceline._core.models.trees.structure import decoder_layers, stacks_to_replay
 from trainer.model.lora_layers import Adapted
 from trainer.packing import RowArray
 
@@ -23,14 +23,12 @@ class RouterReplay:
     """Makes a model's routers follow the routing of the pass that began last, also when it is recomputed."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._device, self._layer_count = device, len(decoder_layers(model))
+        layers = decoder_layers(model)
+        self._device, self._layer_count = device, len(layers)
         self._routing: tuple[Tensor, Tensor] | None = None
         self._differs: list[Tensor] = []
-        stacks: dict[int, Any] = expert_stacks(model)
-        if not stacks:
-            raise FatalError("trainer.router_replay needs a model with stacks of experts")
-        for number, stack in stacks.items():
-            block = _block_of(stack, decoder_layers(model)[number])
+        for number, stack in stacks_to_replay(model).items():
+            block = _block_of(stack, layers[number])
             forward = functools.partial(self._forward, block.forward, number, stack.num_experts)
             block.forward = torch.compiler.disable(forward)
 

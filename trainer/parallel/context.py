@@ -20,11 +20,9 @@ from paceline._core.errors import FatalError
 from paceline._core.models.trees.attention import Scoring, TreeLayout, to_device
 from paceline._core.models.trees.mixer_call import has_tokens
 from paceline._core.models.trees.survey import AttentionKind
-from trainer.packing import Reads
+from trainer.packing import Reads, Scores
 from trainer.parallel.exchange import exchange
 from trainer.parallel.layout import ParallelLayout
-
-Scores = tuple[Tensor, Tensor]
 
 
 def require_divisible_heads(kinds: Iterable[AttentionKind], parallel: ParallelLayout) -> None:
@@ -38,7 +36,8 @@ class SplitLayout(TreeLayout):
     """This rank's stretch of a row. The last stretches are padded, with tokens that nothing sees."""
 
     def __init__(self, whole: TreeLayout, parallel: ParallelLayout) -> None:
-        super().__init__(whole.runs, whole.positions.device)
+        # Not the base's __init__, which would work out the positions and copy them to the device again.
+        self.runs, self.store, self.calls = whole.runs, whole.store, whole.calls
         self._whole, self._group = whole, parallel.context_group
         self._ranks, self._place = parallel.context, parallel.place_in_group
         self._size = len(whole.positions)
@@ -50,9 +49,8 @@ class SplitLayout(TreeLayout):
         return _padded(per_token[self._start : self._start + self._length], self._length)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        if (
-            copies := self._ranks // math.gcd(self._ranks, keys.shape[1])
-        ) > 1:  # too few key heads to go round
+        copies = self._ranks // math.gcd(self._ranks, keys.shape[1])
+        if copies > 1:  # too few key heads to go round
             keys, values = keys.repeat_interleave(copies, 1), values.repeat_interleave(copies, 1)
         if scoring.sinks is not None:
             scoring = replace(scoring, sinks=scoring.sinks.chunk(self._ranks)[self._place])

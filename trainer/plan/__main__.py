@@ -1,7 +1,6 @@
 """The process of `paceline plan`. It reads the config from its input, and exits as the command does."""
 
 import argparse
-import math
 import sys
 import traceback
 from pathlib import Path
@@ -17,7 +16,7 @@ from trainer.hardware import GPUS
 from trainer.plan import report
 from trainer.plan.advice import advise
 from trainer.plan.dry_run import Trial, dry_runs
-from trainer.plan.estimates import gpu_shares, make_plan, worker_ranks
+from trainer.plan.estimates import gpu_shares, make_plan
 
 
 def main() -> int:
@@ -34,7 +33,7 @@ def main() -> int:
     config = _for_a_dry_run(from_toml(sys.stdin.buffer.read()), on_gpu=gpu is not None)
     trial = Trial(config, args.folder, gpu, gpu_shares(config)[0])
     (sizes,) = dry_runs(trial)
-    heads, ranks = math.gcd(*(each.heads for each in sizes.attention)), worker_ranks(config)
+    heads, ranks = sizes.heads, config.inference.ranks_per_worker
     if heads % ranks:
         key = "inference.vllm.tensor_parallel"
         raise FatalError(f"{key} must divide the model's {heads} heads; {dividing_counts(heads)}")

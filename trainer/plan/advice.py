@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from paceline._core.config.schema import Config, Table, TrainerConfig
 from trainer.plan import meter
 from trainer.plan.dry_run import Sizes, Trial, dry_runs
-from trainer.plan.estimates import GIB, Plan, gpu_shares, make_plan, worker_ranks
+from trainer.plan.estimates import GIB, Plan, gpu_shares, make_plan
 
 _POWERS_OF_TWO = [2**power for power in range(7)]
 _GPUS_PER_NODE = 8
@@ -43,7 +43,7 @@ def advise(trial: Trial, sizes: Sizes, plan: Plan) -> None:
 
 
 def _with_wider_workers(trial: Trial, sizes: Sizes) -> Trial | None:
-    inference, heads = trial.config.inference, math.gcd(*(each.heads for each in sizes.attention))
+    inference, heads = trial.config.inference, sizes.heads
     for ranks in _POWERS_OF_TWO:
         wider = replace(
             inference, engine="vllm", gpus=[], vllm=replace(inference.vllm, tensor_parallel=ranks)
@@ -61,9 +61,9 @@ def _placed(trial: Trial, config: Config) -> Trial:
         trainer = replace(trainer, gpus=[])
     if trainer.nodes > 1 and not (trainer.address or slurm):
         trainer = replace(trainer, address="FIRST-NODE:29500")
-    gpus = workers * worker_ranks(config)
+    gpus = workers * config.inference.ranks_per_worker
     if slurm and (slurm.worker_nodes or trainer.nodes > 1 or trainer.ranks + gpus > _node_size(trial)):
-        on_a_node = max(1, _node_size(trial) // worker_ranks(config))
+        on_a_node = max(1, _node_size(trial) // config.inference.ranks_per_worker)
         slurm = replace(slurm, worker_nodes=max(slurm.worker_nodes, math.ceil(workers / on_a_node)))
     config = replace(config, trainer=trainer, slurm=slurm)
     return dataclasses.replace(trial, config=config, share=gpu_shares(config)[0])
@@ -85,7 +85,7 @@ def _differences(before: Any, after: Any, table: str = "") -> Iterator[tuple[str
 
 def _candidates(trial: Trial, sizes: Sizes) -> Iterator[TrainerConfig]:
     """More ranks come last, and offloading before that."""
-    now, heads = trial.config.trainer, math.gcd(*(each.heads for each in sizes.attention))
+    now, heads = trial.config.trainer, sizes.heads
     if now.recompute is False:
         now = replace(now, recompute=True)
     if sizes.takes_trees and sizes.tokens > trial.config.model.max_length:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import multiprocessing
 import textwrap
 import warnings
@@ -70,6 +71,11 @@ class Sizes:
     latent_size: int
     """What latent attention caches for a token in a layer; 0 without."""
     experts: int
+
+    @property
+    def heads(self) -> int:
+        """What a count of ranks that share attention must divide; 0 without attention."""
+        return math.gcd(*(each.heads for each in self.attention))
 
 
 def dry_runs(*trials: Trial) -> list[Sizes]:

@@ -7,7 +7,7 @@ import msgspec
 import psutil
 
 from paceline._core.config.schema import Config
-from paceline._core.process.gpus import GpuPlan
+from paceline._core.process.gpus import SHARE_OF_OWN_GPU, GpuPlan
 from trainer.plan.dry_run import Sizes, Trial
 
 GIB = 2**30
@@ -16,7 +16,6 @@ OVERHEAD_GIB = 6.0
 SHARE_OF_PEAK, BUSY_SHARE = 0.4, 0.9
 NETWORK_BYTES_PER_S, DISK_BYTES_PER_S = 50e9, 2e9
 
-_OWN_GPU_SHARE = 0.9
 _WORKER_OVERHEAD_GIB = 5.0
 _USABLE_LINK_SHARE = 0.6
 _STATE_BYTES = 12  # a weight and two moments in float32
@@ -63,9 +62,9 @@ class Plan(msgspec.Struct, kw_only=True):
 def gpu_shares(config: Config) -> tuple[float, float]:
     """The trainer's and a worker's share of a GPU. They share one only where [slurm] leaves too few."""
     if not (config.slurm and config.slurm.gpus_per_node) or config.slurm.worker_nodes:
-        return 1.0, _OWN_GPU_SHARE
+        return 1.0, SHARE_OF_OWN_GPU
     gpus = GpuPlan(config, list(map(str, range(config.slurm.gpus_per_node))), with_trainer=True)
-    return gpus.trainer_share, gpus.memory_share(0) or _OWN_GPU_SHARE
+    return gpus.trainer_share, gpus.memory_share(0) or SHARE_OF_OWN_GPU
 
 
 def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
@@ -76,7 +75,7 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
     else:  # the trainer's ranks get two thirds of the machine
         third = psutil.virtual_memory().total / GIB / 3
         room, for_worker = 2 * third / config.trainer.ranks_per_node, third / max(1, config.inference.workers)
-    weights = sizes.parameters * width / GIB / worker_ranks(config)
+    weights = sizes.parameters * width / GIB / config.inference.ranks_per_worker
     cache, episode_bytes = max(0.0, for_worker - weights), _cache_values(config, sizes) * width
     if config.inference.cache_tokens and config.inference.engine == "embedded":
         cache = (
@@ -108,15 +107,11 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
     return plan
 
 
-def worker_ranks(config: Config) -> int:
-    return config.inference.vllm.tensor_parallel if config.inference.engine == "vllm" else 1
-
-
 def _cache_values(config: Config, sizes: Sizes) -> int:
     """On one of a worker's ranks, for an episode of the greatest length. Key heads are copied if too few."""
     length, total = config.model.max_length, 0
     for kind in sizes.attention:
-        per_token = sizes.latent_size or -(-kind.key_heads // worker_ranks(config)) * (
+        per_token = sizes.latent_size or -(-kind.key_heads // config.inference.ranks_per_worker) * (
             kind.size + kind.value_size
         )
         total += per_token * min(length, kind.window or length)
@@ -161,4 +156,6 @@ def _update_seconds(config: Config, sizes: Sizes, nbytes: float, is_patch: bool)
     moving = nbytes / DISK_BYTES_PER_S * (1 + 1 / config.trainer.nodes)
     if not is_patch:
         return moving
-    return moving + sizes.parameters * (_COMPARE_S / config.trainer.ranks + _WORKER_S / worker_ranks(config))
+    return moving + sizes.parameters * (
+        _COMPARE_S / config.trainer.ranks + _WORKER_S / config.inference.ranks_per_worker
+    )

@@ -9,17 +9,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from paceline._core.errors import FatalError
-from paceline._core.models.trees.structure import decoder_layers, expert_stacks
+from paceline._core.models.trees.structure import decoder_layers, stacks_to_replay
 
 
 class RoutingCache:
     """Notes which experts a model's layers are given, and keeps that by slot, on the host."""
 
     def __init__(self, model: Any, capacity: int) -> None:
-        stacks: dict[int, Any] = expert_stacks(model)
-        if not stacks:
-            raise FatalError("trainer.router_replay needs a model with stacks of experts")
+        stacks = stacks_to_replay(model)
         self._capacity, self._layer_count = capacity, len(decoder_layers(model))
         self._dtype = np.min_scalar_type(max(stack.num_experts for stack in stacks.values()) - 1)
         self._last_pass: dict[int, Tensor] = {}

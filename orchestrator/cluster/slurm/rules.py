@@ -64,7 +64,7 @@ def _fit(config: Config, slurm: SlurmConfig) -> Iterator[tuple[str, str]]:
     needs = {f"the trainer's {trainer.ranks_per_node} ranks": trainer.ranks_per_node}
     if inference.workers:
         workers = math.ceil(inference.workers / slurm.worker_nodes) if slurm.worker_nodes else 1
-        size = inference.vllm.tensor_parallel if inference.engine == "vllm" else 1
+        size = inference.ranks_per_worker
         needs[f"{workers} x {size} GPUs of workers"] = workers * size
     for what, gpus in needs.items():
         if 0 < slurm.gpus_per_node < gpus:

@@ -1,12 +1,12 @@
 """Checks that a worker reports the routed experts that router replay needs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from inference.protocol import PROBE_IDS, Choice
 from inference.routed_experts import BadRouting, read_routing
 from paceline._core.config.schema import Config
 from paceline._core.hub import cached_folder
-from paceline._core.model_description import read_object, text_config
+from paceline._core.model_description import read_object, size_under, text_config
 
 _K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
@@ -24,7 +24,7 @@ class RoutingCheck(NamedTuple):
             return None
         folder = cached_folder(config.model.name)
         model = text_config(read_object(folder / "config.json")) if folder else {}
-        return cls(_size(model, "num_hidden_layers"), _size(model, *_K_KEYS))
+        return cls(size_under(model, "num_hidden_layers"), size_under(model, *_K_KEYS))
 
     def check(self, choice: Choice) -> None:
         """Raises `BadRouting`. `choice` is the reply of one token to `PROBE_IDS`."""
@@ -35,7 +35,3 @@ class RoutingCheck(NamedTuple):
             )
         if self.k not in (None, k):
             raise BadRouting(f"returns {k} routed experts for each token, but the model chooses {self.k}")
-
-
-def _size(model: dict[str, Any], *keys: str) -> int | None:
-    return next((model[key] for key in keys if isinstance(model.get(key), int)), None)

@@ -246,6 +246,10 @@ class InferenceConfig(Table, frozen=True, kw_only=True):
     cache_tokens: Positive | None = None
     vllm: VllmConfig = field(default_factory=VllmConfig)
 
+    @property
+    def ranks_per_worker(self) -> int:
+        return self.vllm.tensor_parallel if self.engine == "vllm" else 1
+
 
 class OrchestratorConfig(Table, frozen=True, kw_only=True):
     host: Name = "127.0.0.1"

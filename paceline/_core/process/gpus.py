@@ -12,6 +12,8 @@ STORE_FILE_VARIABLE = "PACELINE_STORE_FILE"
 """Where the ranks of a trainer on one machine meet."""
 TRAINER_SHARE_VARIABLE = "PACELINE_GPU_SHARE"
 """The share of each of the trainer's GPUs that workers leave to it."""
+SHARE_OF_OWN_GPU = 0.9
+"""For a worker's unshared GPU. By default vLLM takes all, and leaves a transfer's buffers none."""
 
 _USABLE_MEMORY = 0.9
 _TRAINER_SHARES = 2  # it holds gradients and optimizer state too
@@ -42,7 +44,7 @@ class GpuPlan:
         listed = [visible[place] for place in config.trainer.gpus]
         unclaimed = sorted(visible, key=for_workers.__contains__)
         self.trainer = (listed or unclaimed)[:ranks] if with_trainer else []
-        self._per_worker = inference.vllm.tensor_parallel if inference.engine == "vllm" else 1
+        self._per_worker = inference.ranks_per_worker
         free = [gpu for gpu in reversed(visible) if gpu not in self.trainer]
         pool = for_workers or (free if len(free) >= self._per_worker else list(reversed(visible)))
         self._pool = pool[: len(pool) - len(pool) % self._per_worker]

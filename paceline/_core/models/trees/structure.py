@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from paceline._core.errors import FatalError
 from paceline._core.models.trees.mixer_call import cache_argument
 
 
@@ -34,6 +35,13 @@ def expert_stacks(model: Any) -> dict[int, nn.Module]:
         for module in layer.modules()
         if "is_concatenated" in vars(module)  # set by `use_experts_implementation`
     }
+
+
+def stacks_to_replay(model: Any) -> dict[int, Any]:
+    """`expert_stacks`, of a model that must have some for router replay."""
+    if not (stacks := expert_stacks(model)):
+        raise FatalError("trainer.router_replay needs a model with stacks of experts")
+    return stacks
 
 
 def is_attention(module: nn.Module) -> bool:
