@@ -17,7 +17,7 @@ OFFLINE := DO_NOT_TRACK=1 WANDB_ERROR_REPORTING=false WANDB_MODE=offline
 LONG_TESTS := $(WITH_PROGRAMS) $(BIN)/$(PYTEST) --numprocesses 3 --dist loadfile --no-loadscope-reorder --timeout 900
 
 .PHONY: quickstart install install-libraries install-model install-programs install-vllm \
-	test test-extended test-gpu test-libraries test-slow test-slow-and-vllm test-vllm lint
+	test test-extended test-gpu test-libraries test-slow test-slow-and-vllm test-vllm lint docs
 
 quickstart: install
 	$(BIN)/paceline run configs/quickstart.toml
@@ -62,6 +62,9 @@ test-extended: test-slow-and-vllm test-libraries
 
 test-gpu: install
 	$(BIN)/python -m tests.gpu
+
+docs: install
+	$(BIN)/python docs/write_config_keys.py
 
 lint: install
 	$(BIN)/ruff check .

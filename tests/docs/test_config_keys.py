@@ -1,32 +1,17 @@
-import json
-import re
 from pathlib import Path
 
-import msgspec
 import pytest
 
+from docs.write_config_keys import PAGE, page
 from orchestrator.cli.config_checks import checked_config
-from paceline._core.config.typecheck import schema_keys
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_config_page_has_every_key_with_its_default():
-    rows = dict(
-        re.findall(r"^\| `([\w.*]+)` \| (.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
-    )
-    expected = {}
-    for key, field in schema_keys():
-        name = ".".join(key)
-        if key[1] == "envs" and key[3] not in ("weight", "repeats", "endpoint"):
-            name = ".".join(["*", *key[1:]])
-        expected[name] = field.default
-    assert rows.keys() == expected.keys()
-    for name, default in expected.items():
-        if default not in (None, msgspec.NODEFAULT):
-            assert json.loads(rows[name].strip("`")) == msgspec.json.decode(msgspec.json.encode(default)), (
-                name
-            )
+def test_the_page_of_keys_is_what_the_schema_says():
+    """A key without a meaning cannot be written."""
+    assert PAGE.read_text(encoding="utf-8") == page(), "run `make docs`"
+    assert "| `trainer.lr` | `1e-6` | AdamW's learning rate" in page()
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.stem)

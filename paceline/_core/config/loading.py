@@ -65,7 +65,7 @@ def parse_config(
     if is_suite and not (needs_model or merged.find(("model", "name"))):
         merged = Node.of({"model": {"name": NO_MODEL, "max_length": 2**20}}, layers[0].source).under(merged)
     tree = anchor_paths(resolve_copies(Node(merged.value, layers[0].source)))
-    config = typed_config(tree)
+    config = _without_disabled_evals(typed_config(tree))
     if not purpose and config.train.envs:
         purpose = "train"
     return ParsedConfig(config, purpose or ("eval" if config.eval.envs else "serve"), tree)
@@ -76,6 +76,11 @@ def load_config(
 ) -> Config:
     """A config by its own rules alone. Commands use `checked_config`, which asks the envs too."""
     return parse_config(files, assignments, purpose=purpose).checked()
+
+
+def _without_disabled_evals(config: Config) -> Config:
+    enabled = {name: env for name, env in config.eval.envs.items() if env.enabled}
+    return replace(config, eval=replace(config.eval, envs=enabled))
 
 
 def _lost_secrets(config: Config) -> list[rules.Problem]:

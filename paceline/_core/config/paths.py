@@ -36,13 +36,13 @@ def _anchored(key: Key, text: str, folder: Path) -> str:
     match key:
         case ("run", "dir"):
             return _absolute(text, folder)
-        case ("model", "name"):
+        case ("model", "name") | ("train", "envs", _, "teacher", "model"):
             cannot_be_hub_name = text.startswith((".", "~", "/")) or text.count("/") > 1
             return _absolute(text, folder) if cannot_be_hub_name or (folder / text).is_dir() else text
         case ("inference", "vllm", "command") if "/" in text:
             return _absolute(text, folder)
         case (
-            (_, "envs", _, "env")
+            (_, "envs", _, "env" | "curriculum")
             | ("renderer", "dialect")
             | ("trainer", "loss", "name")
             | ("train", "advantage", "function")

@@ -1,5 +1,6 @@
 """Validation beyond types: keys that conflict, and files that must exist."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import msgspec
 from paceline._core.adapter_folder import adapter_config, is_adapter
 from paceline._core.addresses import endpoint_url_problem, is_http_url, is_loopback, is_loopback_url
 from paceline._core.config.losses import PRESETS, unused_keys
+from paceline._core.config.objectives import objective_problems
 from paceline._core.config.parallel import parallel_problems
 from paceline._core.config.schema import Config, EnvConfig, SamplingOverride
 from paceline._core.config.tree import Key, hint
@@ -46,6 +48,7 @@ def problems(config: Config, purpose: Purpose) -> list[Problem]:
         found += [
             *_training(config),
             *_algorithm(config),
+            *objective_problems(config),
             *trainer_problems(config),
             *_trainer_address(config),
         ]
@@ -126,9 +129,11 @@ def _training(config: Config) -> Iterator[Problem]:
         yield ("train", "envs"), "at least one env needs a weight above 0"
     if train.lookahead is not None and train.lookahead > train.max_staleness:
         yield ("train", "lookahead"), f"must be at most train.max_staleness = {train.max_staleness}"
-    if train.concurrency < train.group_size:
-        yield ("train", "concurrency"), f"must be at least train.group_size = {train.group_size}"
+    if train.concurrency < (size := max(map(train.group_size_of, train.envs), default=train.group_size)):
+        yield ("train", "concurrency"), f"must be at least train.group_size = {size}"
     for name, env in train.envs.items():
+        if env.objective == "sft":
+            continue
         sampling = config.sampling(env)
         if sampling.temperature == 0:
             yield _sampling_key("train", name, env, "temperature"), "training needs a temperature above 0"
@@ -167,7 +172,7 @@ def _trainer_address(config: Config) -> Iterator[Problem]:
 
 def _inference(config: Config) -> Iterator[Problem]:
     inference = config.inference
-    if not (inference.workers or inference.urls or inference.dns) and config.samples_for_itself:
+    if not (inference.workers or inference.urls or inference.dns) and config.needs_workers:
         yield ("inference", "workers"), "is 0 and inference.urls is empty, so nothing could generate"
     broadcasts_on_loopback = inference.weights == "broadcast" and is_loopback(inference.host)
     for key, urls in (("urls", inference.urls), ("dns", inference.dns)):
@@ -215,12 +220,16 @@ def _judges(config: Config) -> Iterator[Problem]:
                 yield (*table, "request"), f"the policy as a judge takes only {known}: {error}"
 
 
-def missing_judge_keys(config: Config) -> Iterator[Problem]:
-    """The judges whose API key is not in the environment. Only a machine that plays envs needs the keys."""
+def missing_api_keys(config: Config) -> Iterator[Problem]:
+    """The API keys that are not in the environment. Only a machine that plays envs needs them."""
+    unset = "names an environment variable that is not set"
     for (split, name), env in config.envs().items():
         if env.judge and env.is_judged and env.judge.lacks_key:
-            key = (split, "envs", name, "judge", "api_key_env")
-            yield key, "names an environment variable that is not set"
+            yield (split, "envs", name, "judge", "api_key_env"), unset
+        for table in ("endpoint", "teacher"):
+            variable = getattr(getattr(env, table, None), "api_key_env", None)
+            if variable and not os.environ.get(variable):
+                yield (split, "envs", name, table, "api_key_env"), unset
 
 
 def _ports(config: Config) -> Iterator[Problem]:

@@ -25,15 +25,15 @@ def typed_config(root: Node) -> Config:
     return msgspec.convert(plain, Config)
 
 
-def schema_keys(table: type[Table] = Config, key: Key = ()) -> Iterator[tuple[Key, FieldInfo]]:
-    """Every key of the schema that is not itself a table, with `*` for the names of envs."""
+def schema_keys(table: type[Table] = Config, key: Key = ()) -> Iterator[tuple[Key, FieldInfo, type[Table]]]:
+    """Every key of the schema that is not itself a table, with `*` for the names of envs; and its table."""
     for field in msgspec.structs.fields(table):
         if _is_table(inner := _without_none(field.type)):
             yield from schema_keys(inner, (*key, field.name))
         elif entry := _named_tables(field.type):
             yield from schema_keys(entry, (*key, field.name, "*"))
         else:
-            yield (*key, field.name), field
+            yield (*key, field.name), field, table
 
 
 class _Checker:
@@ -94,7 +94,7 @@ class _Checker:
 def _hint(name: str, siblings: dict[str, Any]) -> str:
     if near := suggestion(name, siblings):
         return near
-    if elsewhere := [dotted(key) for key, _ in schema_keys() if key[-1] == name]:
+    if elsewhere := [dotted(key) for key, *_ in schema_keys() if key[-1] == name]:
         return f"; did you mean {' or '.join(elsewhere)}?"
     return f"; the keys here are {', '.join(siblings)}"
 
