@@ -41,7 +41,7 @@ _LONGEST_POLL_S = 0.05
 _LOAD_PATIENCE_S = 1800
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _LOAD_TIMEOUT = aiohttp.ClientTimeout(total=_LOAD_PATIENCE_S, sock_connect=30)
-_NO_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
+PATIENT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 
 
 class WorkerUnavailable(Exception):
@@ -140,7 +140,7 @@ class WorkerClient(_Client):
 
     async def generate(self, request: GenerateRequest, patient: bool = True) -> GenerateReply:
         """Cancelling this closes the connection, which makes the worker drop the request."""
-        timeout = _NO_TIMEOUT if patient else _LOAD_TIMEOUT
+        timeout = PATIENT if patient else _LOAD_TIMEOUT
         return await self._call("POST", GENERATE, request, GenerateReply, timeout)
 
     async def prompt_logprobs(self, token_ids: list[int]) -> list[float]:

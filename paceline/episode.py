@@ -30,7 +30,12 @@ class Policy(Protocol):
     @property
     def full_reply(self) -> str: ...
 
+    @property
+    def messages(self) -> list[Message]: ...
+
     def scoring(self) -> AbstractContextManager[None]: ...
+
+    def reward_turn(self, reward: float, turn: int | Reply) -> None: ...
 
     async def chat(
         self,
@@ -38,6 +43,7 @@ class Policy(Protocol):
         tools: list[ToolSchema] | None,
         sampling: Mapping[str, Any] | None,
         train: bool,
+        role: str | None = None,
     ) -> Reply: ...
 
 
@@ -57,6 +63,8 @@ class Episode:
         """What `score` gave; set before `score_group`."""
         self._policy = policy
         self._stop: Stop | None = None
+        self._notes: list[str] = []
+        self._own_messages: list[list[Message]] = []
 
     @property
     def stop(self) -> Stop:
@@ -79,6 +87,15 @@ class Episode:
     def full_reply(self) -> str:
         """The last reply as the model wrote it, with its reasoning and the tags around that."""
         return self._policy.full_reply
+
+    @property
+    def messages(self) -> list[Message]:
+        """The conversation of `play`'s last chat: what the model was given, and then its reply."""
+        return self._own_messages[0] if self._own_messages else self._policy.messages
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        self._own_messages = [messages]  # an env may keep its own history under this name
 
     @property
     def base_url(self) -> str:
@@ -107,11 +124,22 @@ class Episode:
         *,
         sampling: Mapping[str, Any] | None = None,
         train: bool = True,
+        role: str | None = None,
     ) -> Reply:
         """Asks the model to answer `messages`, the whole history in OpenAI's form.
 
         `sampling` overrides keys of the env's sampling table. The reply takes no loss with
-        `train=False`, at temperature 0, or outside `play`.
+        `train=False`, at temperature 0, or outside `play`. The chats of one `role` are compared only with
+        each other, and `Score.roles` can give them a reward of their own.
         """
         schemas = None if tools is None else tool_schemas(tools)
-        return await self._policy.chat(messages, schemas or None, sampling, train)
+        named = {} if role is None else {"role": role}  # a user's own policy may take none
+        return await self._policy.chat(messages, schemas or None, sampling, train, **named)
+
+    def reward_turn(self, reward: float, turn: int | Reply = -1) -> None:
+        """Adds to the reward of one of `play`'s turns: the last, or by its index, or that of a reply."""
+        self._policy.reward_turn(reward, turn)
+
+    def add_note(self, text: object) -> None:
+        """Records a line of text with the episode, such as why it got its reward."""
+        self._notes.append(str(text))

@@ -69,7 +69,13 @@ class Prompt:
     """How many of the last ids start a required tool call."""
     branch_reason: str | None
     """Where the history departs from the last turn's, if sampled ids had to be left behind."""
+    new_messages: list[ChatMessage] = field(repr=False, compare=False)
+    """The history after the parent's reply."""
     _pending: _Pending = field(repr=False, compare=False)
+
+    @property
+    def tools(self) -> list[ToolSchema]:
+        return self._pending.tools
 
 
 class Conversation:
@@ -136,9 +142,8 @@ class Conversation:
         ids = self._ids_through(parent) + added
         is_extension = parent is not None and not reasoning
         reason = None if is_extension else self._branch_reason(history, path)
-        return Prompt(
-            ids, parent.number if parent else None, len(ids) - len(added), len(forced), reason, pending
-        )
+        number, shared = parent.number if parent else None, len(ids) - len(added)
+        return Prompt(ids, number, shared, len(forced), reason, history[first_new:], pending)
 
     def finish(self, prompt: Prompt, sampled_ids: Sequence[int], stop: Sequence[str] = ()) -> Reply:
         """Records the next turn, and reads its reply."""

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from paceline._core.media import TEXT_ONLY, is_filled, medium_in_message
-from paceline._core.reply import Reply, ToolCall, ToolSchema
+from paceline._core.reply import Message, Reply, ToolCall, ToolSchema
 from paceline._core.sizes import check_size
 from renderer.errors import RenderError
 
@@ -36,6 +36,14 @@ class ChatMessage(msgspec.Struct, frozen=True):
     @classmethod
     def of_reply(cls, reply: Reply) -> "ChatMessage":
         return cls("assistant", reply.content, reply.reasoning, calls=reply.tool_calls)
+
+    def in_openai_form(self) -> Message:
+        if self.role == "assistant":
+            message = Reply(content=self.content, reasoning=self.reasoning, tool_calls=[*self.calls]).message
+        else:
+            message = {"role": self.role, "content": self.content}
+        optional = {"tool_call_id": self.call_id, "name": self.name}
+        return message | {key: text for key, text in optional.items() if text}
 
 
 def check_history(messages: object) -> None:

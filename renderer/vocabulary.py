@@ -37,6 +37,7 @@ class Vocabulary:
         own = tokenizer.normalizer
         tokenizer.normalizer = unshield if own is None else normalizers.Sequence([unshield, own])
         self._tokenizer = tokenizer
+        self.size: int = tokenizer.get_vocab_size()
         self._control_text = {token_id: text for text, token_id in self.control_ids.items()}
 
         self._by_start: dict[str, list[str]] = {}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline._core.adapter_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from paceline._core.arrays import count
+from paceline._core.arrays import SUPERVISED, TEACHER_WEIGHTS, count
 from paceline._core.config.losses import resolved_loss
 from paceline._core.config.schema import Config
 from paceline._core.hub import adapter_and_base, model_folder
@@ -22,10 +22,11 @@ from paceline._core.models.trees.structure import decoder_layers
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import ADAPTER_FILES, StepResult, newest_version, version_folder
 from paceline._core.wire import Sample
-from trainer.balancing import Balancer
-from trainer.loss import Tokens, divergence, token_loss
+from trainer.balancing import Balancer, MicroBatches
+from trainer.loss import divergence, token_loss
 from trainer.model.lora import EarlierAdapter
 from trainer.model.policy import Policy
+from trainer.objectives import tokens_of
 from trainer.packing import pack, whole_sequence
 from trainer.parallel.layout import by_mesh, local
 from trainer.ranks import Ranks
@@ -38,6 +39,7 @@ Restore = Callable[[dict[str, Any]], None]
 
 _SUMS = (
     *("loss", "mismatch", "clipped", "entropy", "reference_kl", "episodes"),
+    *("sft_loss", "sft_tokens", "teacher_kl", "teacher_tokens"),
     *("loss_tokens", "sample_tokens", "computed_tokens", "flops", "replayed_tokens", "rerouted_tokens"),
 )
 
@@ -102,15 +104,19 @@ class Learner:
         batch = samples or [whole_sequence([0, 0])]
         reference = self._reference.logprobs(batch) if self._reference else None
         packed = pack(batch, self._ranks.device)
-        logprobs, entropy = self.policy.score(packed)
-        tokens = Tokens(logprobs, packed.sampler_logprobs, packed.advantages, packed.sequences)
+        scores, entropy = self.policy.score(packed)
+        tokens, teacher_kl = tokens_of(packed, scores)
+        logprobs, supervised = tokens.logprobs, tokens.arrays[SUPERVISED]
         losses, clipped = self._token_loss(tokens) if samples else (logprobs * 0, logprobs)
         kl = divergence(reference - logprobs) if reference is not None and samples else losses.new_zeros(())
+        kl = kl * (1 - supervised)  # the estimate holds only for sampled tokens
         losses = losses + self._config.trainer.loss.kl * kl
         loss = (losses * packed.episode_shares if self._normalize == "sequences" else losses).sum()
         loss.backward()
         if samples and self.policy.parallel.is_first_of_group:  # the others have the same loss
-            values = (loss, divergence(tokens.log_ratio), clipped, entropy, kl, packed.episode_shares)
+            values = [loss, divergence(tokens.log_ratio), clipped, entropy[: len(logprobs)], kl]
+            values += [packed.episode_shares, -logprobs * supervised, supervised]
+            values += [teacher_kl, tokens.arrays[TEACHER_WEIGHTS] != 0]
             counts = [len(logprobs), sum(count(each.token_ids) for each in samples), len(packed.token_ids)]
             sums = torch.stack([each.detach().sum(dtype=torch.float64) for each in values])
             known = to_device(np.array([*counts, self.flop_counter.flops(packed), 0, 0]), sums.device)
@@ -140,14 +146,16 @@ class Learner:
         scale = trainer.max_grad_norm / max(norm, trainer.max_grad_norm) / denominator
         for own, divisor in gradients:
             torch._foreach_mul_(own, scale * divisor)
-        replayed = sums["replayed_tokens"]
+        replayed, sampled = sums["replayed_tokens"], max(1, tokens - sums["sft_tokens"])
         result = StepResult(
             loss=_finite(sums["loss"] / denominator),
             grad_norm=_finite(norm),
-            mismatch=_finite(sums["mismatch"] / tokens),
+            mismatch=_finite(sums["mismatch"] / sampled),
             entropy=_finite(sums["entropy"] / tokens),
-            reference_kl=_finite(sums["reference_kl"] / tokens) if self._reference else None,
-            clipped_share=sums["clipped"] / tokens,
+            reference_kl=_finite(sums["reference_kl"] / sampled) if self._reference else None,
+            teacher_kl=_mean(sums["teacher_kl"], sums["teacher_tokens"]),
+            sft_loss=_mean(sums["sft_loss"], sums["sft_tokens"]),
+            clipped_share=sums["clipped"] / sampled,
             rerouted_share=sums["rerouted_tokens"] / replayed if replayed else None,
             loss_tokens=int(tokens),
             sample_tokens=int(sums["sample_tokens"]),
@@ -172,6 +180,18 @@ class Learner:
             result.mfu = flops / (result.train_s * peak * self._ranks.count)
         return result
 
+    def cross_entropy(self, rounds: list[MicroBatches]) -> float | None:
+        """The mean of -log p over the loss tokens of these rounds, without gradients."""
+        parallel, sums = self.policy.parallel, self._sums.new_zeros(2)
+        with self._idle_cores.borrowed():
+            for micro_batches in rounds:
+                samples = micro_batches[parallel.group]
+                logprobs = self.policy.logprobs(samples or [whole_sequence([0, 0])])
+                if samples and parallel.is_first_of_group:
+                    sums[0] -= logprobs.sum(dtype=torch.float64)
+                    sums[1] += len(logprobs)
+        return _mean(*self._ranks.all_reduce(sums))
+
 
 def _earlier_adapter(config: Config, ranks: Ranks) -> EarlierAdapter | None:
     if found := adapter_and_base(config.model.name):
@@ -182,6 +202,10 @@ def _earlier_adapter(config: Config, ranks: Ranks) -> EarlierAdapter | None:
         weights_file, config_file = (version_folder(run, version) / name for name in ADAPTER_FILES)
         return EarlierAdapter(weights_file, config_file)
     return None
+
+
+def _mean(total: float, count: float) -> float | None:
+    return _finite(total / count) if count else None
 
 
 def _finite(value: float) -> float | None:

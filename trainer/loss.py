@@ -6,12 +6,13 @@ A new built-in loss is an entry in `_BUILT_IN`, with its defaults in `paceline/_
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paceline._core.arrays import SUPERVISED
 from paceline._core.config.losses import resolved_loss
 from paceline._core.config.schema import LossConfig
 from paceline._core.errors import FatalError
@@ -29,6 +30,8 @@ class Tokens:
     advantages: Tensor
     sequences: Tensor
     """Which sequence of the micro-batch it is in, counting from 0."""
+    arrays: dict[str, Tensor] = field(default_factory=dict)
+    """By name: "supervised", "teacher_logprobs" and "teacher_weights". Each is 0 where it does not apply."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -40,10 +43,19 @@ TokenLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
 
 
 def token_loss(config: LossConfig) -> TokenLoss:
+    """A built-in loss is for sampled tokens, and gives a demonstration's their cross-entropy."""
     if config.name not in _BUILT_IN:
         return _users_loss(config)
     settings = resolved_loss(config)
-    return lambda tokens: _BUILT_IN[config.name](tokens, settings)
+
+    def loss(tokens: Tokens) -> tuple[Tensor, Tensor]:
+        losses, clipped = _BUILT_IN[config.name](tokens, settings)
+        if SUPERVISED not in tokens.arrays:
+            return losses, clipped
+        is_sampled = tokens.arrays[SUPERVISED] == 0
+        return losses.where(is_sampled, -tokens.logprobs), clipped & is_sampled
+
+    return loss
 
 
 def divergence(log_ratio: Tensor) -> Tensor:

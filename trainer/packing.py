@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from paceline._core.arrays import count, floats, ints, pack_floats, pack_ints
+from paceline._core.arrays import ADVANTAGES, TEACHER_WEIGHTS, count, floats, ints, pack_floats, pack_ints
 from paceline._core.models.trees.attention import Run, to_device
 from paceline._core.models.trees.blocks import shared_length
 from paceline._core.wire import Sample
@@ -40,7 +40,7 @@ class Reads(NamedTuple):
     """The only tokens that need logits, ascending. `temperatures` has one entry for each."""
     temperatures: NDArray[np.float32]
     logit_of: NDArray[np.int64]
-    """Per loss token, its place in `rows`. `targets` has one entry per loss token too."""
+    """For each score, its place in `rows`. `targets` has one entry per score too."""
     targets: NDArray[np.int64]
 
     def part(self, start: int, stop: int) -> tuple["Reads", NDArray[np.int64]]:
@@ -74,6 +74,10 @@ class Packed:
     sequences: Tensor
     episode_shares: Tensor
     """1 over the count of its episode's loss tokens."""
+    loss_arrays: dict[str, Tensor]
+    """Those that any of the samples has, with zeros for the others."""
+    untempered: Tensor
+    """For a token that has a teacher, which score is its logprob at temperature 1. They follow the others."""
 
 
 class Piece(NamedTuple):
@@ -102,10 +106,16 @@ def pack(samples: list[Sample], device: torch.device) -> Packed:
         predictors.append(path[positions - 1])
         targets.append(ints(sample.token_ids)[positions])
     temperatures = floats(b"".join(sample.temperatures for sample in samples))
-    pairs = np.stack([np.concatenate(predictors), temperatures], axis=1)
+    loss_arrays = _loss_arrays(samples)
+    # A teacher scores at temperature 1, so the head reads its tokens at that one too.
+    twice = np.flatnonzero((loss_arrays.get(TEACHER_WEIGHTS, 0) != 0) & (temperatures != 1))
+    untempered = np.arange(len(temperatures))
+    read = np.concatenate([untempered, twice])
+    untempered[twice] = np.arange(len(temperatures), len(read))
+    pairs = np.stack([np.concatenate(predictors)[read], np.append(temperatures, np.ones(len(twice)))], axis=1)
     distinct, logit_of = np.unique(pairs, axis=0, return_inverse=True)
     sequences = np.repeat(np.arange(len(samples)), [len(each) for each in targets])
-    advantages = np.array([sample.advantage for sample in samples])
+    advantages = np.concatenate([_advantages(sample) for sample in samples])
     episode_tokens = np.array([sample.episode_tokens or count(sample.loss_positions) for sample in samples])
     names = {name for sample in samples for name in sample.arrays}
     return Packed(
@@ -115,14 +125,32 @@ def pack(samples: list[Sample], device: torch.device) -> Packed:
             rows=distinct[:, 0].astype(np.int64),
             temperatures=distinct[:, 1].astype(np.float32),
             logit_of=logit_of.reshape(-1),
-            targets=np.concatenate(targets, dtype=np.int64),
+            targets=np.concatenate(targets, dtype=np.int64)[read],
         ),
         arrays={name: _row_array(name, samples, shared_lengths, size) for name in names},
         sampler_logprobs=to_device(np.concatenate([floats(each.logprobs) for each in samples]), device),
-        advantages=to_device(advantages[sequences], device, torch.float32),
+        advantages=to_device(advantages, device, torch.float32),
         sequences=to_device(sequences, device, torch.long),
         episode_shares=to_device(1 / episode_tokens[sequences], device, torch.float32),
+        loss_arrays={name: to_device(values, device) for name, values in loss_arrays.items()},
+        untempered=to_device(untempered, device, torch.long),
     )
+
+
+def _advantages(sample: Sample) -> NDArray[np.floating[Any]]:
+    if ADVANTAGES in sample.loss_arrays:
+        return floats(sample.loss_arrays[ADVANTAGES])
+    return np.full(count(sample.loss_positions), sample.advantage)
+
+
+def _loss_arrays(samples: list[Sample]) -> dict[str, NDArray[np.float32]]:
+    def joined(name: str) -> NDArray[np.float32]:
+        parts = [each.loss_arrays.get(name) or bytes(len(each.loss_positions)) for each in samples]
+        return np.concatenate([floats(part) for part in parts])
+
+    return {
+        name: joined(name) for name in {name for each in samples for name in each.loss_arrays} - {ADVANTAGES}
+    }
 
 
 def _row_array(name: str, samples: list[Sample], shared_lengths: list[int], size: int) -> RowArray:

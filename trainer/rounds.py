@@ -7,7 +7,7 @@ import msgspec
 from paceline._core.arrays import count
 from paceline._core.errors import FatalError
 from paceline._core.wire import EndOfBatch, Sample
-from trainer.balancing import Balancer
+from trainer.balancing import Balancer, MicroBatches
 from trainer.sample_receiver import SampleReceiver
 
 _STOP_CHECK_S = 0.1
@@ -21,6 +21,8 @@ class Round(msgspec.Struct, tag=True):
 class EndOfStep(msgspec.Struct, tag=True):
     lr: float | None = None
     """From the stream for a replayed step. Else the first rank fills it in from the live settings."""
+    held_out: dict[str, list[MicroBatches]] = {}
+    """By env, the rounds whose loss is to be measured after the step."""
 
 
 class Save(msgspec.Struct, tag=True):
@@ -58,7 +60,8 @@ def commands(
         item = receiver.take(_STOP_CHECK_S)
         if isinstance(item, EndOfBatch):
             yield from map(Round, balancer().last_rounds(pending))
-            yield EndOfStep(item.lr)
+            held_out = item.held_out if item.position.step > replay_until else {}
+            yield EndOfStep(item.lr, {env: balancer().last_rounds(each) for env, each in held_out.items()})
             pending = []
         elif item:
             longest = max((count(each.token_ids) for each in item.samples), default=0)

@@ -25,6 +25,7 @@ from paceline._core.runfolder.registry import register
 from paceline._core.runfolder.settings import with_changes
 from paceline._core.runfolder.step_settings import History
 from paceline._core.runfolder.versions import newest_checkpoint, newest_version
+from trainer.balancing import MicroBatches
 from trainer.checkpoints import Checkpoints
 from trainer.earlier_loss import runnable_settings
 from trainer.learner import Learner
@@ -113,7 +114,7 @@ class Trainer:
             elif isinstance(command, EndOfStep):
                 assert command.lr is not None
                 with self._metrics.during("publish"):
-                    self._finish_step(command.lr)
+                    self._finish_step(command.lr, command.held_out)
                 if self._step >= self._config.run.steps:
                     break
                 self._reload_if_settings_change()  # before the next rounds, whose size may change too
@@ -166,12 +167,14 @@ class Trainer:
             return PublishWhole()
         return Wait() if time.monotonic() - self._commanded_at > _WAKE_EVERY_S else None
 
-    def _finish_step(self, lr: float) -> None:
+    def _finish_step(self, lr: float, held_out: dict[str, list[MicroBatches]]) -> None:
         self._publisher.wait()
         config = self._config
         self._step += 1
         with self._metrics.during("optimizer"):
             result = self._learner.step(lr)
+        with self._metrics.during("passes"):
+            result.held_out_loss = {env: self._learner.cross_entropy(each) for env, each in held_out.items()}
         self._metrics.count_step(self._step, result)
         if self._step == self._replay_until + 1 and self._ranks.is_first:
             self._history.record(self._folder)
@@ -179,7 +182,7 @@ class Trainer:
             self._publisher.publish(self._step, result)
         if self._step % config.trainer.checkpoint_every == 0 and self._step < config.run.steps:
             self._save(self._checkpoints.save_in_background)
-        if config.eval.envs and config.eval.every and self._step % config.eval.every == 0:
+        if config.eval.due_at(self._step):
             self._publish_whole()
 
     def _publish_whole(self) -> None:

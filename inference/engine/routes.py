@@ -32,6 +32,10 @@ class _Abort(msgspec.Struct):
     request_ids: list[str] | None = None
 
 
+class _Detokenize(msgspec.Struct):
+    tokens: list[typing.Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]]
+
+
 def application(engine: Engine, model_name: str, folder: Path) -> web.Application:
     """Serve it with `handler_cancellation=True`, so that a closed connection aborts its request."""
     routes = web.RouteTableDef()
@@ -75,6 +79,11 @@ def application(engine: Engine, model_name: str, folder: Path) -> web.Applicatio
         ids = (await read_body(http, _Abort)).request_ids
         aborted = await engine.ask(engine.abort, lambda sequence: ids is None or sequence.id in ids)
         return json_reply({"status": "aborted", "aborted": aborted})
+
+    @routes.post("/detokenize")
+    async def detokenize(http: web.Request) -> web.Response:
+        ids = (await read_body(http, _Detokenize)).tokens
+        return json_reply({"prompt": tokenizer().decode(ids, skip_special_tokens=False)})
 
     @routes.post("/pause")
     async def pause(http: web.Request) -> web.Response:

@@ -22,7 +22,7 @@ from paceline._core.model_description import BadCheckpoint, quantization_of
 from paceline._core.process.background import wait_at_most
 from paceline._core.process.heartbeat import Heartbeat
 from paceline._core.runfolder.layout import RunFolder
-from paceline._core.runfolder.registry import register, registered
+from paceline._core.runfolder.registry import Role, register, registered
 from paceline._core.runfolder.versions import newest_version
 from paceline._core.tokenizer_files import is_tiktoken, write_tokenizer
 
@@ -39,7 +39,8 @@ _BAD_ARGUMENTS = 2
 class VllmServer:
     """One vLLM process. This relays its output, registers it once it answers, and sends its heartbeats."""
 
-    def __init__(self, config: Config, index: int, client: WorkerClient) -> None:
+    def __init__(self, config: Config, index: int, client: WorkerClient, role: Role = "worker") -> None:
+        self._role = role
         self._folder, self._index, self._client = RunFolder(config.run.dir), index, client
         self._has_served = False
         self._error, self._is_root_cause = "", False
@@ -83,7 +84,7 @@ class VllmServer:
         while not await self._client.is_up():
             await asyncio.sleep(0.25)
         self._has_served = True
-        register(self._folder, "worker", url=self._client.url, index=self._index)
+        register(self._folder, self._role, url=self._client.url, index=self._index)
         log.info("vLLM serves at %s", self._client.url)
         heartbeat = Heartbeat()
         while True:
@@ -101,7 +102,7 @@ class VllmServer:
         if self._has_served or code < 0:
             return ChildProcessError(f"vLLM ended with code {code}")
         text = f"vLLM could not start: {self._error or f'it ended with code {code}'}"
-        has_ever_worked = newest_version(self._folder) or registered(self._folder, "worker")
+        has_ever_worked = newest_version(self._folder) or registered(self._folder, self._role)
         return ChildProcessError(text) if has_ever_worked and code != _BAD_ARGUMENTS else FatalError(text)
 
 
@@ -154,7 +155,7 @@ def _tokenizer_flags(folder: Path, scratch: Path) -> list[str]:
     return ["--tokenizer", str(scratch / "tokenizer")]
 
 
-async def serve(config: Config, index: int, memory_share: float | None) -> None:
+async def serve(config: Config, role: Role, index: int, memory_share: float | None) -> None:
     host, first_port, vllm = config.inference.host, config.inference.port, find_vllm(config)
     if not vllm:
         raise FatalError("the vllm command has gone")
@@ -166,5 +167,6 @@ async def serve(config: Config, index: int, memory_share: float | None) -> None:
         subcommand, model, *flags = serve_arguments(config, port, memory_share, folder)
         command = [vllm, subcommand, model, *_tokenizer_flags(folder, Path(scratch)), *flags]
         async with http_session() as http:
-            server = VllmServer(config, index, WorkerClient(http, f"http://{reachable_host(host)}:{port}"))
+            client = WorkerClient(http, f"http://{reachable_host(host)}:{port}")
+            server = VllmServer(config, index, client, role)
             await server.run(command, serve_environment(config, Path(scratch)))

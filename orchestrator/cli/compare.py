@@ -4,9 +4,12 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+import typer
 
+from orchestrator.cli.arguments import AsJson
 from orchestrator.cli.columns import aligned, span, warning
 from orchestrator.cli.control import existing_run
 from orchestrator.results.evals.pairing import Comparison, Side, Unpaired, compare
@@ -23,6 +26,17 @@ class _Choice:
     env: str | None
     scored: dict[str, dict[int, EvalLine]]
     """The evals of the chosen env and version only."""
+
+
+def compare_evals(
+    first: Annotated[str, typer.Argument(metavar="A", help="RUN_DIR, with optional :ENV and @VERSION.")],
+    second: Annotated[
+        str | None, typer.Argument(metavar="[B]", help="Another eval. Without it, A's first and last.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the paired difference between two evals, with its interval."""
+    print_comparison(first, second, as_json)
 
 
 def print_comparison(first: str, second: str | None, as_json: bool) -> None:

@@ -9,17 +9,19 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli import control
-from orchestrator.cli.compare import print_comparison
+from orchestrator.cli.arguments import AsJson, Assignments, Files, RunDir
+from orchestrator.cli.compare import compare_evals
 from orchestrator.cli.config_checks import checked_config
 from orchestrator.cli.control import existing_run
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.live_settings import change_setting
 from orchestrator.cli.plan import print_plan
-from orchestrator.cli.rollouts import print_rollouts
+from orchestrator.cli.rollouts import rollouts
 from orchestrator.cli.run import run_all, run_one
 from orchestrator.cli.runner import join_run
 from orchestrator.cli.serve import serve_model
 from orchestrator.cli.status import print_status
+from orchestrator.cli.view import view
 from orchestrator.cluster.slurm.script import batch_script
 from orchestrator.cluster.slurm.submitting import require_slurm, submit
 from paceline._core.config.loading import NO_MODEL
@@ -37,16 +39,6 @@ app = typer.Typer(
 _ALL_ROLES = ("worker", "trainer")
 _ONE_ROLE = "One role, for a cluster's own supervisor"
 
-Files = Annotated[
-    list[str],
-    typer.Argument(metavar="CONFIG...", help="TOML files or shipped configs' names; later ones win."),
-]
-Assignments = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Overrides one key. May be repeated.")
-]
-RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
 
 @app.command()
 def run(files: Files, assignments: Assignments = None) -> None:
@@ -60,16 +52,7 @@ def evaluate(files: Files, assignments: Assignments = None) -> None:
     run_all(checked_config(files, assignments, purpose="eval", starts=_ALL_ROLES))
 
 
-@app.command()
-def compare(
-    first: Annotated[str, typer.Argument(metavar="A", help="RUN_DIR, with optional :ENV and @VERSION.")],
-    second: Annotated[
-        str | None, typer.Argument(metavar="[B]", help="Another eval. Without it, A's first and last.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show the paired difference between two evals, with its interval."""
-    print_comparison(first, second, as_json)
+app.command("compare")(compare_evals)
 
 
 @app.command()
@@ -81,7 +64,9 @@ def serve(files: Files, assignments: Assignments = None) -> None:
 @app.command()
 def check(files: Files, assignments: Assignments = None) -> None:
     """Validate a config, and print it resolved."""
-    config = checked_config(files, assignments, fetch_model=False, needs_model=False, for_slurm=True)
+    config = checked_config(
+        files, assignments, fetch_model=False, needs_model=False, for_slurm=True, tries_tasks=True
+    )
     _print_file(to_toml(config))
     if config.model.name == NO_MODEL:
         print("note: this suite names no model, so `paceline eval` needs model.name", file=sys.stderr)
@@ -156,22 +141,10 @@ def set_live(run_dir: RunDir, assignment: Annotated[str, typer.Argument(metavar=
     change_setting(existing_run(run_dir), assignment)
 
 
-@app.command()
-def rollouts(run_dir: RunDir, as_json: AsJson = False) -> None:
-    """List a run's groups, one per line, live or afterwards."""
-    print_rollouts(existing_run(run_dir), as_json)
+app.command()(rollouts)
 
 
-@app.command()
-def view(
-    run_dir: RunDir,
-    host: Annotated[str, typer.Option(help="Off loopback, the page needs a token.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
-) -> None:
-    """Show a run's curves, groups and episodes in a browser, live or afterwards."""
-    from orchestrator.viewer.server import view_run
-
-    view_run(existing_run(run_dir), host, port)
+app.command()(view)
 
 
 @app.command()

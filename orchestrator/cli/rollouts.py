@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from orchestrator.cli.arguments import AsJson, RunDir
+from orchestrator.cli.control import existing_run
 from orchestrator.results.ledger.group import Group
 from orchestrator.results.ledger.payloads import read_record
 from orchestrator.results.ledger.reading import all_groups
@@ -14,6 +16,11 @@ from paceline._core.arrays import floats, ints
 from paceline._core.errors import FatalError
 from paceline._core.records import EpisodeRecord, GroupRecord, Turn, prompt_ids
 from paceline._core.runfolder.layout import RunFolder
+
+
+def rollouts(run_dir: RunDir, as_json: AsJson = False) -> None:
+    """List a run's groups, one per line, live or afterwards."""
+    print_rollouts(existing_run(run_dir), as_json)
 
 
 def print_rollouts(folder: RunFolder, as_json: bool) -> None:

@@ -36,7 +36,8 @@ def run_all(config: Config) -> None:
             trainers = (
                 [process_specs.trainer(live, config_file, with_workers=True)] if config.train.envs else []
             )
-            return [*inference_specs(live, config_file), *trainers, process_specs.orchestrator(config_file)]
+            samplers = [*inference_specs(live, config_file), *process_specs.teachers(config, config_file)]
+            return [*samplers, *trainers, process_specs.orchestrator(config_file)]
 
         with progress_view(config) as view:
             ending = Supervisor(config, wanted, view, keeps_logs=True).run(locks)
@@ -52,7 +53,7 @@ def run_one(config: Config, role: Role, index: int = 0) -> None:
     lock = f"{role}-{index}" if index else role
     with claimed(config, [] if role == "worker" else [lock]) as (config_file, locks):
         if role == "orchestrator":
-            wanted = [process_specs.orchestrator(config_file)]
+            wanted = [*process_specs.teachers(config, config_file), process_specs.orchestrator(config_file)]
         elif role == "trainer":
             wanted = [process_specs.trainer(config, config_file, index)]
             if index == 0:
@@ -70,7 +71,7 @@ def run_one(config: Config, role: Role, index: int = 0) -> None:
 
 def inference_specs(config: Config, config_file: Path) -> list[ProcessSpec]:
     """The processes of the workers, and of the weight sender if there is one."""
-    if not config.samples_for_itself:
+    if not config.needs_workers:
         return []
     count, trains = config.inference.workers, bool(config.train.envs)
     workers = [process_specs.worker(config, config_file, i, with_trainer=trains) for i in range(count)]

@@ -1,6 +1,7 @@
 """The orchestrator's loop: collect what has happened, ask the planner, carry out its plan."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable
@@ -21,6 +22,7 @@ from orchestrator.daemon.runner_pool import RunnerPool
 from orchestrator.daemon.sample_server import SampleServer
 from orchestrator.daemon.schedule.outages import EnvOutages
 from orchestrator.daemon.schedule.planner import Events, Plan
+from orchestrator.daemon.teachers import TeacherWatch
 from orchestrator.daemon.trackers.pool import TrackerPool
 from orchestrator.results.ledger.group import Group
 from orchestrator.results.status import State, Status, write_status
@@ -38,6 +40,7 @@ from paceline._core.runfolder.faults import record_fault
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import register
 from paceline._core.runfolder.requests import Requests, latest_stop, read_requests
+from paceline._core.runfolder.settings import with_changes
 from paceline._core.runfolder.token import token_for
 from paceline._core.runfolder.versions import newest_checkpoint, remove_old_versions
 
@@ -74,8 +77,9 @@ class Daemon:
         self._joined_runners = JoinedRunners(config, folder, self._runners)
         self._playing: dict[int, Group] = {}
         self._outages = EnvOutages(min(OUTAGE_S, config.orchestrator.give_up_s), is_restart())
+        self._teachers = TeacherWatch(config, folder)
         self._health = RunHealth(
-            config, self._fleet, self._samples, self._runners, self._playing, self._outages
+            config, self._fleet, self._samples, self._runners, self._playing, self._outages, self._teachers
         )
         self._plan: Plan | None = None
         self._status = Status()
@@ -127,6 +131,7 @@ class Daemon:
             await self._publish_status()
             await asyncio.wait([self._runners.envs], timeout=_TICK_S)
         thread, envs = self._store.thread, self._runners.envs.result()
+        self._store.held_out_at = functools.partial(self._held_out_at, envs)
         starting = thread.call(Planning, self._config, self._folder, self._store.ledger, envs)
         planning = await self._with_heartbeat(starting)
         while True:
@@ -142,6 +147,11 @@ class Daemon:
                 return "stopped"
             await wait_at_most(_TICK_S, self._wake.wait())
 
+    def _held_out_at(self, envs: list[messages.EnvInfo], step: int) -> dict[str, list[wire.Sample]]:
+        every = with_changes(self._config, self._requests.changes).eval.every
+        is_due = step == self._config.run.steps or (every and step % every == 0)
+        return {each.env: each.held_out for each in envs if each.held_out and is_due}
+
     async def _trainer_may_replay(self) -> bool:
         """Until the last step is saved, a trainer that dies needs us for its replay."""
         if not self._config.train.envs:
@@ -151,9 +161,9 @@ class Daemon:
     async def _next_plan(self, planning: Planning, admits_groups: bool) -> Plan:
         events, self._events = self._events, Events()
         payloads, self._payloads = self._payloads, []
-        events.is_paused = self._requests.is_paused
+        events.is_paused, events.is_stopping = self._requests.is_paused, not admits_groups
         if admits_groups:
-            events.serving = self._fleet.admission_version if self._config.samples_for_itself else 0
+            events.serving = self._fleet.admission_version if self._config.needs_workers else 0
             events.workers = len(self._fleet.serving)
         arguments = events, payloads, self._samples.published, self._requests.changes
         return await self._with_heartbeat(self._store.thread.call(planning.advance, *arguments))
@@ -161,6 +171,7 @@ class Daemon:
     async def _read_requests(self) -> None:
         if time.monotonic() > self._next_read:
             self._requests = await asyncio.to_thread(read_requests, self._folder)
+            await asyncio.to_thread(self._teachers.look)
             self._next_read = time.monotonic() + _READ_REQUESTS_EVERY_S
             for_trainer = [change for change in self._requests.changes if change.key[0] == "trainer"]
             whole = self._fleet.chains.wanted_whole
@@ -209,6 +220,10 @@ class Daemon:
             self._events.task_ids[message.group_id] = message.task_id
             return
         group = self._playing[message.group_id]
+        if isinstance(message, messages.Waiting):
+            self._teachers.note(group, message.reason)
+            return
+        self._teachers.note(group, None)  # it may have waited on a runner that has left
         if delay_s := self._outages.retry_delay_s(group, message.summary, time.monotonic()):
             log.warning("group %d of %s will be played again after an outage", group.id, group.env)
             asyncio.get_running_loop().call_later(delay_s, self._play, group)
@@ -228,7 +243,7 @@ class Daemon:
         fault = f"it {how_it_ended}"
         asyncio.get_running_loop().run_in_executor(None, record_fault, self._folder, "runner", fault)
         for group_id in group_ids:
-            del self._playing[group_id]
+            self._teachers.note(self._playing.pop(group_id), None)
             self._outages.note_loss(group_id)
         self._events.lost += group_ids
         if len(group_ids) == 1:
@@ -241,7 +256,8 @@ class Daemon:
         self._wake.set()
 
     def _send_workers_to_runners(self) -> None:
-        self._runners.set_workers(self._fleet.serving, bool(self._plan and self._plan.is_paused))
+        is_paused = bool(self._plan and self._plan.is_paused)
+        self._runners.set_workers(self._fleet.serving, is_paused, self._teachers.urls)
 
     async def _publish_status(self) -> None:
         self._heartbeat.beat()
@@ -250,6 +266,7 @@ class Daemon:
         self._metrics.stalled.set(self._health.is_stalled)
         self._metrics.workers_serving.set(len(self._fleet.serving))
         self._metrics.runners_ready.set(self._runners.ready)
+        self._metrics.waiting_for_teacher.set(self._teachers.waiting_groups)
         if status != self._status:
             if status.state == "stalled":
                 log.warning("stalled: waiting for %s", status.waiting_for)

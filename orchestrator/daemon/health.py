@@ -9,6 +9,7 @@ from orchestrator.daemon.runner_pool import RunnerPool
 from orchestrator.daemon.sample_server import SampleServer
 from orchestrator.daemon.schedule.outages import EnvOutages
 from orchestrator.daemon.schedule.planner import Plan
+from orchestrator.daemon.teachers import TeacherWatch
 from orchestrator.results.ledger.group import Group
 from orchestrator.results.status import State, Status
 from paceline._core.config.schema import Config
@@ -29,7 +30,9 @@ class RunHealth:
         runners: RunnerPool,
         playing: Mapping[int, Group],
         outages: EnvOutages,
+        teachers: TeacherWatch,
     ) -> None:
+        self._teachers = teachers
         self._config, self._fleet, self._samples = config, fleet, samples
         self._runners, self._playing, self._outages = runners, playing, outages
         self._progress_at, self._all_present_at = time.monotonic(), time.monotonic()
@@ -67,7 +70,7 @@ class RunHealth:
 
     def give_up_if_all_fails(self, plan: Plan) -> None:
         for line in plan.steps:
-            self._failed_steps = self._failed_steps + 1 if line.errors == line.episodes else 0
+            self._failed_steps = self._failed_steps + 1 if 0 < line.errors == line.episodes else 0
             if self._failed_steps >= min(_MAX_FAILED_STEPS, self._config.run.steps):
                 steps = "step" if self._failed_steps == 1 else f"{self._failed_steps} steps"
                 cause = line.first_error
@@ -78,6 +81,7 @@ class RunHealth:
     def give_up_if_a_role_is_missing(self, plan: Plan | None) -> None:
         now, patience_s = time.monotonic(), self._config.orchestrator.give_up_s
         missing = self.missing_role() or self._missing_trainer(plan) or self._runners.lack_of_room
+        missing = missing or self._teachers.missing
         if not missing or (plan and plan.is_paused):
             self._all_present_at = now
         elif now - self._all_present_at > patience_s:
@@ -86,7 +90,7 @@ class RunHealth:
     def missing_role(self) -> str | None:
         if not self._runners.ready:
             return self._missing_runner()
-        if not self._fleet.serving and self._config.samples_for_itself:
+        if not self._fleet.serving and self._config.needs_workers:
             return f"a worker ({self._fleet.fault})" if self._fleet.fault else "a worker"
         return None
 
@@ -101,7 +105,7 @@ class RunHealth:
         runners = self._runners
         if runners.start_fault or not (runners.ready or self._config.orchestrator.runners):
             return self._missing_runner()
-        return runners.lack_of_room or self._outages.cause
+        return runners.lack_of_room or self._teachers.missing or self._outages.cause
 
     def _missing_trainer(self, plan: Plan | None) -> str | None:
         is_needed = plan and self._config.train.envs and (plan.is_training or plan.done)

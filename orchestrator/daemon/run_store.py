@@ -1,5 +1,7 @@
 """Opens the run's ledger, checks it against the weights on disk, and reads batches from it."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from orchestrator.results.ledger import journal
@@ -21,6 +23,8 @@ class RunStore:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
+        self.held_out_at: Callable[[int], dict[str, list[wire.Sample]]] = lambda step: {}
+        """By env, the demonstrations whose loss the trainer is to measure after a step."""
         self.thread = BackgroundJob()
         self._cleanup = BackgroundJob()
 
@@ -64,7 +68,7 @@ class RunStore:
         if group := self.ledger.group_at(position.step, position.index):
             item = wire.GroupSamples(position, samples_of(self._record_with_arrays(group.id)))
         elif position.step <= self.ledger.sealed_steps():
-            item = wire.EndOfBatch(position, self._earlier_lr(position.step))
+            item = wire.EndOfBatch(position, self._earlier_lr(position.step), self.held_out_at(position.step))
         else:
             return None
         return msgspec.msgpack.encode(item), item.following

@@ -13,9 +13,9 @@ from orchestrator.runner.client.session import Session
 from orchestrator.runner.envs import LiveEnv
 from orchestrator.runner.limit_errors import passes_on_limit
 from orchestrator.runner.model_mistakes import is_agent_turn_limit, passes_on_mistake
-from orchestrator.runner.outputs import read_metrics, read_score, read_stop
+from orchestrator.runner.outputs import read_metrics, read_score, read_stop, read_text
 from orchestrator.runner.stages.judge.transcript import Transcript
-from paceline._core.errors import RetryableError, one_line
+from paceline._core.errors import RetryableError, one_line, place_of
 from paceline._core.hooks import call_hook, refuse_unrun
 from paceline._core.process.loop_time import checking
 from paceline._core.records import EpisodeRecord
@@ -51,17 +51,30 @@ class Attempt:
         if self._stage == "clean-up":
             self.record.metrics["cleanup_failed"] = 1.0
         else:
-            self.record.fail(log_failure(ignored_deadline(self._stage), f"task {self._task_id}"))
+            self._fail(ignored_deadline(self._stage))
             _hold(asyncio.create_task(self._clean_up()))
 
-    def set_score(self, score: object) -> None:
-        reward, parts = read_score(score)
-        self.episode.metrics.update(parts)
+    def set_score(self, given: object) -> None:
+        score = read_score(given)
+        self.episode.metrics.update(score.parts)
         self.keep_metrics()
-        self.record.reward = self.episode.reward = reward
+        self.record.reward = self.episode.reward = score.reward
+        self.record.role_rewards = score.roles
+        for turn in self.record.turns if score.roles else ():
+            if turn.role is None and turn.session_id in score.roles:  # how an agent names its role
+                turn.role = turn.session_id
+            if turn.trained and turn.role not in (None, *score.roles):
+                raise ValueError(f"Score.roles has no reward for {turn.role!r}, only for {[*score.roles]}")
 
     def keep_metrics(self) -> None:
         self.record.metrics |= read_metrics(self.episode.metrics)
+
+    def keep_notes(self) -> None:
+        if self.episode._notes:
+            self.record.note = read_text("\n".join(map(str, self.episode._notes)))
+
+    def _fail(self, error: BaseException) -> None:
+        self.record.fail(log_failure(error, f"task {self._task_id}"), place_of(error))
 
     async def _run_stage(self, seconds: float, stage: str, hook: Callable[..., Any], *args: Any) -> Any:
         self._stage = stage
@@ -79,7 +92,7 @@ class Attempt:
             except BaseException as error:
                 if self.record.error is None:  # or it has been abandoned
                     self.is_retryable = isinstance(error, RetryableError)
-                    self.record.fail(log_failure(error, f"task {self._task_id}"))
+                    self._fail(error)
             finally:
                 self._session.close()
                 await self._clean_up()
@@ -128,7 +141,8 @@ class Attempt:
 
     async def _score(self) -> None:
         env, config = self._live.env, self._live.config
-        if config.is_judged and not (overrides(env, "score") or overrides(env, "score_group")):
+        may_lack_score = config.is_judged or getattr(config, "teacher", None)
+        if may_lack_score and not (overrides(env, "score") or overrides(env, "score_group")):
             self.keep_metrics()
             return
         self._session.begin("score")

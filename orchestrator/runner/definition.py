@@ -20,7 +20,7 @@ from paceline._core.hub import cached_files
 from paceline._core.process.user_sources import read_sources, source_file
 from paceline._core.tokenizer_files import vocabulary_file
 
-_MAY_DIFFER = ("weight", "api_key_env")
+_MAY_DIFFER = ("weight", "weight_schedule", "curriculum", "every", "api_key_env")
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 Definition = dict[str, str]
@@ -69,7 +69,7 @@ def _without_folders(value: Any, name: str) -> Any:
     """Machines may keep the same files in other places."""
     if isinstance(value, list):
         return [_without_folders(item, name) for item in value]
-    is_path = name in ("path", "env", "dialect", "function", *CODE_ARGS) or name.endswith("_path")
+    is_path = name in ("path", "env", "dialect", "function", "model", *CODE_ARGS) or name.endswith("_path")
     return Path(value).name if is_path and isinstance(value, str) and value.startswith("/") else value
 
 

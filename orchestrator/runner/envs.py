@@ -53,6 +53,7 @@ async def live_envs(
     config: Config, models: PolicyModels | None = None
 ) -> AsyncIterator[dict[tuple[Split, str], LiveEnv]]:
     built: list[LiveEnv] = []
+    wholes: dict[tuple[Split, str], Sequence[Task]] = {}  # before any limit
     models = models or PolicyModels(config, datetime.date.today())
     async with AsyncExitStack() as stack:
         for (split, name), settings in config.envs().items():
@@ -64,8 +65,10 @@ async def live_envs(
                 twins = [each.env for each in same if models.of(each.config) is model]
                 env = twins[0] if twins else await _start(settings, model, stack)
                 limit = same[0].concurrency_limit if same else _concurrency_limit(env)
-                tasks = await _tasks(env, split)
+                tasks = wholes[split, name] = await checked_tasks(env, source_split(split, settings))
                 refuse_media(tasks, settings)
+                if (most := getattr(settings, "limit", None)) and most < len(tasks):
+                    tasks = [tasks[index] for index in range(most)]
                 if split == "eval":
                     fingerprint = await eval_fingerprint(env, settings.args, tasks)
                 else:
@@ -80,10 +83,16 @@ async def live_envs(
                     f"{split}.envs.{name} could not start:\n{traceback.format_exc().strip()}"
                 ) from None
         envs = dict(zip(config.envs(), built, strict=True))
-        for name, problem in forbidden_overlaps({key: live.tasks for key, live in envs.items()}):
+        apart = {key: live for key, live in envs.items() if source_split(key[0], live.config) == key[0]}
+        for name, problem in forbidden_overlaps({key: wholes[key] for key in apart}):
             raise FatalError(f"eval.envs.{name}: {problem}")
-        _note_overlap(envs)
+        _note_overlap(apart)
         yield envs
+
+
+def source_split(split: Split, settings: EnvConfig) -> Split:
+    """The split that an env's tasks come from. An eval may ask for the training one."""
+    return getattr(settings, "split", split)
 
 
 def refuse_media(tasks: Sequence[Task], settings: EnvConfig) -> None:
@@ -101,10 +110,14 @@ def _note_overlap(envs: dict[tuple[Split, str], LiveEnv]) -> None:
             live.fingerprint.warnings += overlap_warnings(live.tasks, trained)
 
 
-async def _start(settings: EnvConfig, model: Model, stack: AsyncExitStack) -> Env:
-    env = env_class(settings.env)(**settings.args)
+def with_model(env: Env, model: Model) -> Env:
     if not (hasattr(type(env), "model") or hasattr(env, "model")):
         vars(env)["model"] = model  # not setattr, which a frozen dataclass refuses
+    return env
+
+
+async def _start(settings: EnvConfig, model: Model, stack: AsyncExitStack) -> Env:
+    env = with_model(env_class(settings.env)(**settings.args), model)
     await call_hook(env.start)
     stack.push_async_callback(_close, env)
     if type(env).play is Env.play:  # so that a bad tool stops the start, and not every episode
@@ -116,7 +129,7 @@ def _concurrency_limit(env: Env) -> AbstractAsyncContextManager[Any]:
     return asyncio.Semaphore(env.max_concurrency) if env.max_concurrency else nullcontext()
 
 
-async def _tasks(env: Env, split: Split) -> Sequence[Task]:
+async def checked_tasks(env: Env, split: Split) -> Sequence[Task]:
     tasks = await call_hook(env.tasks, split)
     if not (hasattr(tasks, "__len__") and hasattr(tasks, "__getitem__")):
         raise FatalError(f"tasks({split!r}) must give a list, or anything with __len__ and __getitem__")

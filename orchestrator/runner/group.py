@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import cast
 
 from orchestrator.runner.attempt import (
     Attempt,
@@ -17,9 +18,11 @@ from orchestrator.runner.client.deadline import EpisodeDeadline
 from orchestrator.runner.client.session import Session
 from orchestrator.runner.envs import LiveEnv
 from orchestrator.runner.messages import Play
-from orchestrator.runner.outputs import read_info, read_name, read_scores
+from orchestrator.runner.outputs import read_answer, read_info, read_name, read_prompt, read_scores
 from orchestrator.runner.stages.judge.judging import GroupJudge
+from paceline._core.errors import place_of
 from paceline._core.records import EpisodeRecord, GroupRecord
+from paceline._core.rewards import Score
 from paceline._core.seeds import derive_seed
 from paceline._core.task import Task
 
@@ -45,19 +48,25 @@ async def play_group(
     attempts = await asyncio.gather(
         *(_play_episode(job, live, task, open_session, index, room) for index in range(job.size))
     )
-    record = GroupRecord(metadata=metadata, episodes=[attempt.record for attempt in attempts])
+    episodes = [attempt.record for attempt in attempts]
+    record = GroupRecord(metadata=metadata, answer=read_answer(task.answer), episodes=episodes)
+    if task.prompt is not None and not all(episode.turns for episode in episodes):
+        record.prompt = read_prompt(task.prompt)
     if overrides(live.env, "score_group") and (scored := _not_failed(attempts)):
         with timed([attempt.record for attempt in scored], "scoring_s", "total_s"):
             await _score_together(live, scored)
     if judge and (scored := _not_failed(attempts)):
         with timed([attempt.record for attempt in scored], "scoring_s", "total_s"):
             await judge.annotate(record, [(attempt.record, attempt.transcript) for attempt in scored])
+    for attempt in attempts:
+        attempt.keep_notes()
     return record
 
 
 def failed_group(job: Play, error: BaseException, doing: str) -> GroupRecord:
-    text = log_failure(error, doing)
-    return GroupRecord(episodes=[EpisodeRecord(error=text, stop="error") for _ in range(job.size)])
+    text, place = log_failure(error, doing), place_of(error)
+    episodes = [EpisodeRecord(error=text, error_place=place, stop="error") for _ in range(job.size)]
+    return GroupRecord(episodes=episodes)
 
 
 async def _play_episode(
@@ -83,7 +92,7 @@ async def _score_together(live: LiveEnv, attempts: list[Attempt]) -> None:
     def fail_all(error: BaseException) -> None:
         text = log_failure(error, "score_group")
         for attempt in _not_failed(attempts):  # an abandoned hook may yet end
-            attempt.record.fail(text)
+            attempt.record.fail(text, place_of(error))
 
     async def run() -> None:
         try:
@@ -102,7 +111,7 @@ async def _call_score_group(live: LiveEnv, attempts: list[Attempt], deadline: Ep
     if scores is None and not (overrides(live.env, "score") or live.config.is_judged):
         raise ValueError("score_group must return the rewards, since the env has no score")
     if scores is None:  # it may have changed the episodes' rewards and metrics in place
-        scores = [attempt.episode.reward for attempt in attempts]
+        scores = [Score(cast(float, each.episode.reward), {}, each.record.role_rewards) for each in attempts]
     elif episodes != [attempt.episode for attempt in attempts]:
         raise ValueError("score_group changed its list, so the order of its rewards is unclear: sort a copy")
     for attempt, score in zip(attempts, read_scores(scores, len(attempts)), strict=True):

@@ -3,6 +3,8 @@
 As a process: `python -m orchestrator.runner.inspection ANSWER_FILE < REQUEST`.
 """
 
+import asyncio
+import contextlib
 import inspect
 import os
 import re
@@ -12,13 +14,20 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from orchestrator.results.evals.duplicates import forbidden_overlaps
-from orchestrator.runner.envs import env_class, refuse_media
+from orchestrator.runner.envs import (
+    checked_tasks,
+    env_class,
+    live_envs,
+    refuse_media,
+    source_split,
+    with_model,
+)
 from paceline._core.config.paths import CODE_ARGS
 from paceline._core.config.resolved import from_toml, to_toml
 from paceline._core.config.rules import Problem
@@ -28,15 +37,18 @@ from paceline._core.errors import FatalError
 from paceline._core.process.children import describe_exit, python_command
 from paceline._core.process.user_code import NotFound, load_named
 from paceline._core.task import Split, Task
-from paceline.env import Env
+from paceline.env import Env, Model
 
 
 class Inspection(msgspec.Struct):
     """What importing a config's code has shown."""
 
     problems: list[Problem] = []
+    notes: list[str] = []
     default_args: dict[str, dict[str, Any]] = {}
     """By "SPLIT.NAME", the arguments that each env adds."""
+    task_counts: dict[str, int] = {}
+    """Of each training env, if `run.epochs` needs them."""
 
     def completed(self, config: Config) -> Config:
         """The config with the default arguments."""
@@ -47,17 +59,18 @@ class Inspection(msgspec.Struct):
         return replace(config, train=train, eval=evals)
 
 
-def inspect_safely(config: Config, whole: Config, will_play: bool) -> Inspection:
+def inspect_safely(config: Config, whole: Config, will_play: bool, tries_tasks: bool = False) -> Inspection:
     """Users' files are imported in a process of their own, since they may start threads, print or exit.
 
     `whole` also has the envs that this command leaves out. `will_play` says that the envs are to run here.
+    `tries_tasks` is for `paceline check`. A run would only read them twice.
     """
     references = [config.renderer.dialect or "", *_named_functions(config).values()]
     for env in config.envs().values():
         references += [env.env, *(str(env.args.get(name)) for name in CODE_ARGS)]
-    if not any(":" in each for each in references):
-        return _inspect(config, whole, will_play)
-    request = [to_toml(config, with_secrets=True), to_toml(whole, with_secrets=True), will_play]
+    if not (config.run.epochs or any(":" in each for each in references)):
+        return _inspect(config, whole, will_play, tries_tasks)
+    request = [to_toml(config, with_secrets=True), to_toml(whole, with_secrets=True), will_play, tries_tasks]
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "inspection.json")
         command = python_command("orchestrator.runner.inspection", answer)
@@ -70,8 +83,8 @@ def inspect_safely(config: Config, whole: Config, will_play: bool) -> Inspection
     )
 
 
-def _inspect(config: Config, whole: Config, will_play: bool) -> Inspection:
-    found = _inspect_envs(config, whole, will_play)
+def _inspect(config: Config, whole: Config, will_play: bool, tries_tasks: bool) -> Inspection:
+    found = _inspect_envs(config, whole, will_play, tries_tasks)
     for key, reference in _named_functions(config).items():
         try:
             if not callable(load_named(reference)):
@@ -85,10 +98,15 @@ def _inspect(config: Config, whole: Config, will_play: bool) -> Inspection:
             check_dialect(config.renderer.dialect)
         except (Exception, SystemExit) as error:
             found.problems.append((("renderer", "dialect"), _explain(error)))
+    if config.run.epochs and config.train.envs and not found.problems:
+        try:
+            found.task_counts = asyncio.run(_count_tasks(found.completed(config)))
+        except FatalError as error:
+            found.problems.append((("run", "epochs"), f"cannot count the tasks: {error}"))
     return found
 
 
-def _inspect_envs(config: Config, whole: Config, will_play: bool) -> Inspection:
+def _inspect_envs(config: Config, whole: Config, will_play: bool, tries_tasks: bool) -> Inspection:
     found = Inspection()
     refusals: dict[str, list[Problem]] = {}  # by message, since a copy repeats its original's
     built: dict[str, Env | None] = {}  # so that a copy does not read the files again
@@ -112,8 +130,15 @@ def _inspect_envs(config: Config, whole: Config, will_play: bool) -> Inspection:
             if definition not in built:
                 built[definition] = kind.paceline_check_args(args, config.model.max_length)
             if isinstance(env := built[definition], Env):
-                tasks[split, name] = env.tasks(split)
-                refuse_media(tasks[split, name], settings)
+                own = env.tasks(source_split(split, settings))
+                refuse_media(own, settings)
+                if source_split(split, settings) == split:
+                    tasks[split, name] = own
+            elif tries_tasks and kind.tasks is Env.tasks:  # an earlier release's check let such a stub pass
+                found.notes.append(f"note: {split}.envs.{name} cannot run yet, since it defines no tasks()")
+            elif tries_tasks and ":" in settings.env:
+                failure = "cannot give its tasks"
+                _try_tasks(kind, args, source_split(split, settings))
             if will_play:
                 place = (*key, "env")
                 kind.paceline_check_machine()
@@ -124,6 +149,27 @@ def _inspect_envs(config: Config, whole: Config, will_play: bool) -> Inspection:
     found.problems += [problem for problems in refusals.values() for problem in problems]
     found.problems += [(("eval", "envs", name), text) for name, text in forbidden_overlaps(tasks)]
     return found
+
+
+class _NeedsModel(BaseException):
+    """An env has asked for the tokenizer, which a check does not download."""
+
+
+class _NoModel:
+    def __getattr__(self, name: str) -> Any:
+        raise _NeedsModel
+
+
+def _try_tasks(kind: type[Env], args: dict[str, Any], split: Split) -> None:
+    """Builds a user's env and asks for its tasks, unless that needs what only a run provides."""
+    if kind.start is Env.start and not kind.tasks.__module__.startswith("paceline.envs."):
+        with contextlib.suppress(_NeedsModel):
+            asyncio.run(checked_tasks(with_model(kind(**args), cast(Model, _NoModel())), split))
+
+
+async def _count_tasks(config: Config) -> dict[str, int]:
+    async with live_envs(replace(config, eval=replace(config.eval, envs={}))) as envs:
+        return {name: len(live.tasks) for (_, name), live in envs.items()}
 
 
 def _default_args(kind: type[Env], settings: EnvConfig, whole: Config) -> dict[str, Any]:
@@ -147,6 +193,7 @@ def _named_functions(config: Config) -> dict[Key, str]:
     references: dict[Key, str | None] = {
         ("trainer", "loss", "name"): config.trainer.loss.name,
         ("train", "advantage", "function"): config.train.advantage.function,
+        **{("train", "envs", name, "curriculum"): env.curriculum for name, env in config.train.envs.items()},
     }
     return {key: text for key, text in references.items() if config.train.envs and text and ":" in text}
 
@@ -176,7 +223,7 @@ def _explain(error: BaseException, failure: str = "cannot be imported") -> str:
 
 
 if __name__ == "__main__":
-    played, whole, will_play = msgspec.json.decode(sys.stdin.buffer.read())
-    inspection = _inspect(from_toml(played.encode()), from_toml(whole.encode()), will_play)
+    played, whole, *switches = msgspec.json.decode(sys.stdin.buffer.read())
+    inspection = _inspect(from_toml(played.encode()), from_toml(whole.encode()), *switches)
     Path(sys.argv[1]).write_bytes(msgspec.json.encode(inspection))
     os._exit(0)  # a thread that an import started must not hold it up

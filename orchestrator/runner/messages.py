@@ -8,6 +8,7 @@ from orchestrator.runner.room import UNLIMITED, Room
 from paceline._core.records import GroupArrays, GroupSummary
 from paceline._core.runfolder.continuity import TaskDigests
 from paceline._core.task import Split
+from paceline._core.wire import Sample
 
 
 class Play(msgspec.Struct, tag=True, kw_only=True):
@@ -28,6 +29,8 @@ class Workers(msgspec.Struct, tag=True):
     versions: dict[str, int]
     """By URL, the workers that may get traffic."""
     is_paused: bool = False
+    teachers: dict[str, str] = {}
+    """By model, the URL of each teacher that the run has started."""
 
 
 class EnvInfo(msgspec.Struct):
@@ -38,6 +41,8 @@ class EnvInfo(msgspec.Struct):
     fingerprint: EnvFingerprint
     has_needs: bool = False
     """Whether the env defines `resources`."""
+    held_out: list[Sample] = []
+    """Of an SFT env, the demonstrations that its held-out loss is measured on."""
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -73,6 +78,14 @@ class Finished(msgspec.Struct, tag=True):
     metrics: GroupMetrics = msgspec.field(default_factory=GroupMetrics)
     arrays: GroupArrays = []
     """Apart from the record, as they may be a hundred times its size."""
+
+
+class Waiting(msgspec.Struct, tag=True):
+    """A group has been played, and waits for its teacher."""
+
+    group_id: int
+    reason: str | None
+    """None once the wait is over."""
 
 
 class WorkerFailing(msgspec.Struct, tag=True):
@@ -121,7 +134,7 @@ class Ended(msgspec.Struct, tag=True):
 
 
 ToRunner = Play | Workers
-News = Started | Finished | WorkerFailing | RunnerVitals
+News = Started | Waiting | Finished | WorkerFailing | RunnerVitals
 Report = News | Needs
 FromRunner = Ready | RunnerFailed | Heartbeat | Report
 ToJoined = ToRunner | Welcome | Refusal | Farewell

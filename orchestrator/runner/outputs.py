@@ -4,17 +4,19 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, SupportsFloat, get_args
+from typing import Any, SupportsFloat, cast, get_args
 
 import msgspec
 
 from orchestrator.runner.room import Room
 from paceline._core.records import Stop
+from paceline._core.reply import Message, as_messages
 from paceline._core.rewards import Score
 from paceline._core.sizes import check_size
 
 _MAX_METRICS = 1000
 _MAX_NAME_CHARACTERS = 4096
+_MAX_TEXT_CHARACTERS = 20_000
 
 
 def read_info(info: object) -> dict[str, Any]:
@@ -27,13 +29,43 @@ def read_info(info: object) -> dict[str, Any]:
     return recorded
 
 
-def read_score(score: object) -> tuple[float, Mapping[str, float]]:
-    """The reward and its parts."""
-    given, parts = (score.reward, score.parts) if isinstance(score, Score) else (score, {})
+def read_answer(answer: object) -> Any:
+    """A task's answer, for people to read. It may be anything, so what cannot be stored is only described."""
+    try:
+        check_size(answer, "task.answer")
+        text = msgspec.json.encode(answer, enc_hook=_as_plain)
+        if len(text) <= _MAX_TEXT_CHARACTERS:
+            return read_info({"answer": answer})["answer"]
+        return read_text(answer if isinstance(answer, str) else text.decode())
+    except Exception:
+        return f"<{type(answer).__name__}>"
+
+
+def read_prompt(prompt: object) -> list[Message]:
+    """A task's prompt, for people to read. One that is long or is no list of messages becomes text."""
+    stored = read_answer(prompt)
+    if isinstance(stored, list) and all(isinstance(each, dict) for each in stored):
+        return stored
+    return as_messages(str(stored))
+
+
+def read_text(text: str) -> str:
+    left_out = len(text) - _MAX_TEXT_CHARACTERS
+    ending = f"... ({left_out} more characters)" if left_out > 0 else ""
+    return text[:_MAX_TEXT_CHARACTERS].encode(errors="backslashreplace").decode() + ending
+
+
+def read_score(score: object) -> Score:
+    given = score if isinstance(score, Score) else Score(cast(float, score))
+    roles = {read_name(name, "a role's name"): read_reward(each) for name, each in given.roles.items()}
+    return Score(read_reward(given.reward), given.parts, roles)
+
+
+def read_reward(given: object) -> float:
     reward = _number(given)
     if reward is None or not math.isfinite(reward):
         raise ValueError(f"a reward must be a finite number, not {reprlib.repr(given)}")
-    return reward, parts
+    return reward
 
 
 def read_scores(scores: Any, count: int) -> Sequence[object]:

@@ -7,18 +7,21 @@ import os
 from contextlib import AbstractContextManager, AsyncExitStack, aclosing, suppress
 
 from orchestrator.runner import messages
+from orchestrator.runner.client.deadline import EpisodeDeadline
 from orchestrator.runner.client.renderer_client import RendererClient
 from orchestrator.runner.client.router import GroupAffinity
 from orchestrator.runner.client.session import Session
+from orchestrator.runner.demonstrations import demonstration, held_out_samples
 from orchestrator.runner.envs import live_envs
 from orchestrator.runner.gateway.routes import open_gateway
 from orchestrator.runner.gateway.sessions import EpisodeSessions
 from orchestrator.runner.group import failed_group, play_group
 from orchestrator.runner.metrics import group_metrics, report_vitals
-from orchestrator.runner.outputs import read_need
+from orchestrator.runner.outputs import read_name, read_need
 from orchestrator.runner.room import room_of
 from orchestrator.runner.stages.judge.judging import Judges
 from orchestrator.runner.stages.summary import summarize_group
+from orchestrator.runner.stages.teacher import Teachers
 from paceline._core.config.schema import Config
 from paceline._core.config.secrets import scrubbed
 from paceline._core.errors import FatalError
@@ -61,19 +64,28 @@ class Runner:
             config, run_id, first_day, lambda url: self._channel.send(messages.WorkerFailing(url))
         )
         self._client = await stack.enter_async_context(aclosing(client))
-        self._judges = Judges(client)
+        self._judges, self._teachers = Judges(client), Teachers(client)
+        await self._teachers.check()
         self._base_url = await stack.enter_async_context(open_gateway(client, self._sessions, self._index))
         self._envs = await stack.enter_async_context(live_envs(config, client.models))
-        self._channel.send(self._ready(folder, welcome))
+        self._channel.send(await self._ready(folder, welcome))
 
-    def _ready(self, folder: RunFolder, welcome: messages.Welcome | None) -> messages.Ready:
+    async def _ready(self, folder: RunFolder, welcome: messages.Welcome | None) -> messages.Ready:
         """Describes the envs, and compares the training tasks with the run's."""
         ready = messages.Ready([], room_of(self._config.runner, has_own_machine=bool(welcome)))
         for (split, name), live in self._envs.items():
-            is_capped, has_needs = bool(live.env.max_concurrency), _has_needs(live.env)
-            ready.envs.append(
-                messages.EnvInfo(split, name, len(live.tasks), is_capped, live.fingerprint, has_needs)
-            )
+            info = messages.EnvInfo(split, name, len(live.tasks), False, live.fingerprint)
+            if split == "train" and (settings := self._config.train.envs[name]).objective == "sft":
+                renderer, max_length = (
+                    self._client.models.of(settings).renderer,
+                    self._config.model.max_length,
+                )
+                info.held_out = await held_out_samples(
+                    name, live, settings.held_out_tasks, renderer, max_length
+                )
+            else:
+                info.is_capped, info.has_needs = bool(live.env.max_concurrency), _has_needs(live.env)
+            ready.envs.append(info)
         for name in self._config.train.envs:
             tasks = self._envs["train", name].tasks
             if not welcome:
@@ -91,6 +103,7 @@ class Runner:
             while message := await self._channel.receive():
                 if isinstance(message, messages.Workers):
                     self._client.router.update(message.versions, message.is_paused)
+                    self._teachers.started = message.teachers
                 else:
                     answer = self._tell_needs if message.only_asks_needs else self._play
                     task = group.create_task(answer(message))
@@ -119,6 +132,29 @@ class Runner:
             self._channel.send(messages.Needs(job.group_id, need))
 
     async def _play(self, job: messages.Play) -> None:
+        training = self._config.train.envs[job.env] if job.split == "train" else None
+        is_written = training and training.objective == "sft"
+        record = await (self._demonstration(job) if is_written else self._sampled_group(job))
+        if training and training.teacher and not record.drop_reason:
+
+            def on_wait(reason: str | None) -> None:
+                self._channel.send(messages.Waiting(job.group_id, reason))
+
+            await self._teachers.annotate(record, training.teacher, on_wait)
+        self._report(job, record)
+
+    async def _demonstration(self, job: messages.Play) -> GroupRecord:
+        live = self._envs[job.split, job.env]
+        await self._client.router.admit_chat(EpisodeDeadline())  # one at a time, between heartbeats
+        try:
+            task = live.tasks[job.task_index]
+            self._channel.send(messages.Started(job.group_id, read_name(task.id, "a task's id")))
+        except (Exception, SystemExit) as error:
+            return failed_group(job, error, f"reading task {job.task_index} of {job.env}")
+        renderer = self._client.models.of(live.config).renderer
+        return demonstration(task, live.env, renderer, self._config.model.max_length)
+
+    async def _sampled_group(self, job: messages.Play) -> GroupRecord:
         live = self._envs[job.split, job.env]
         affinity = GroupAffinity(job.version, exact=job.split == "eval")
         max_turns = live.config.max_turns or live.env.max_turns
@@ -133,14 +169,15 @@ class Runner:
         judge = self._judges.for_group(live.config, affinity, job.seed)
         record = await play_group(job, live, open_session, on_task, judge)
         self._client.router.leave(affinity)
-        self._report(job, record)
+        return record
 
     def _report(self, job: messages.Play, record: GroupRecord) -> None:
         settings = self._envs[job.split, job.env].config
         record.path = "endpoint" if self._client.endpoint_of(settings) else "renderer"
         for episode in record.episodes:
             episode.error = episode.error and scrubbed(episode.error)
-        summary = summarize_group(record, job.split, self._config)
+            episode.note = episode.note and scrubbed(episode.note)
+        summary = summarize_group(record, job.split, self._config, getattr(settings, "discount", 1.0))
         arrays = detach_arrays(record)
         finished = messages.Finished(
             job.group_id, summary, encode_record(record), group_metrics(record), arrays

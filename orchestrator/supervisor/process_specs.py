@@ -13,8 +13,9 @@ from orchestrator.supervisor.child import ProcessSpec
 from paceline._core.addresses import is_loopback, own_address
 from paceline._core.config.schema import Config
 from paceline._core.process.children import CORES_VARIABLE, python_command
-from paceline._core.process.gpus import TRAINER_SHARE_VARIABLE, GpuPlan, visible_gpus
+from paceline._core.process.gpus import TRAINER_SHARE_VARIABLE, GpuPlan, engine_count, visible_gpus
 from paceline._core.process.machine import usable_cores
+from paceline._core.runfolder.registry import Role
 
 _EVERYWHERE = {
     "PYTHONUNBUFFERED": "1",
@@ -47,18 +48,30 @@ def gateway(config_file: Path) -> ProcessSpec:
 
 
 def worker(config: Config, config_file: Path, index: int, *, with_trainer: bool) -> ProcessSpec:
-    plan = GpuPlan(config, visible_gpus(), with_trainer)
+    return _engine(config, config_file, "worker", index, with_trainer)
+
+
+def teachers(config: Config, config_file: Path) -> list[ProcessSpec]:
+    """An engine for each `teacher.model`."""
+    indices = range(len(config.train.teacher_models))
+    return [_engine(config, config_file, "teacher", index, with_trainer=True) for index in indices]
+
+
+def _engine(config: Config, config_file: Path, role: Role, index: int, with_trainer: bool) -> ProcessSpec:
+    plan, name = GpuPlan(config, visible_gpus(), with_trainer), f"{role}-{index}"
+    place = index if role == "worker" else config.inference.workers + index  # among all engines
+    which = index if role == "worker" else name
     if config.inference.engine == "vllm":
-        share = plan.memory_share(index)
-        command = python_command("inference.vllm", config_file, index, *([share] if share else []))
+        share = plan.memory_share(place)
+        command = python_command("inference.vllm", config_file, which, *([share] if share else []))
         patience_s = config.orchestrator.stall_s  # vLLM's engine answers nothing while it loads weights
         imports = []
     else:
-        command = python_command("inference.engine", config_file, index)
+        command = python_command("inference.engine", config_file, which)
         patience_s = config.orchestrator.silence_s
         imports = ["inference.engine.__main__", _PRELOADING]
-    defaults, gpus = _for_weights(config), plan.worker(index)
-    return ProcessSpec(f"worker-{index}", "worker", command, defaults, gpus, patience_s, imports=imports)
+    defaults, gpus = _for_weights(config), plan.worker(place)
+    return ProcessSpec(name, role, command, defaults, gpus, patience_s, imports=imports)
 
 
 def sender(config: Config, config_file: Path) -> list[ProcessSpec]:
@@ -122,7 +135,7 @@ def _interface_toward(host: str, *variables: str) -> dict[str, str]:
 
 def _for_models(config: Config) -> dict[str, str]:
     # More threads than cores is far worse than too few: they spin while they wait for each other.
-    computing = config.inference.workers + (config.trainer.ranks_per_node if config.train.envs else 0)
+    computing = engine_count(config) + (config.trainer.ranks_per_node if config.train.envs else 0)
     cores = usable_cores()
     threads = {"OMP_NUM_THREADS": str(max(1, cores // max(1, computing)))}
     if "OMP_NUM_THREADS" not in os.environ:  # a user's count is a limit too

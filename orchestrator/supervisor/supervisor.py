@@ -36,6 +36,7 @@ _STOPPING: dict[Role, tuple[float, float]] = {
     "orchestrator": (0.95, 60),
     "worker": (1, 5),
     "sender": (1, 5),
+    "teacher": (1, 5),
 }
 """By which share of the grace period each must have stopped, and the most seconds that it gets.
 

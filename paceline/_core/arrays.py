@@ -12,6 +12,16 @@ ROUTED_EXPERTS = "routed_experts"
 It has a row for every layer of the model. Those of layers without experts mean nothing.
 """
 
+# The names in `Sample.loss_arrays`, which have one float for each loss token.
+ADVANTAGES = "advantages"
+"""In place of the sample's one advantage, where turns or roles have their own."""
+SUPERVISED = "supervised"
+"""1 for a token of a demonstration."""
+TEACHER_LOGPROBS = "teacher_logprobs"
+"""At temperature 1."""
+TEACHER_WEIGHTS = "teacher_weights"
+"""The teacher's coefficient, or 0 for a token that it has not scored."""
+
 
 class TokenArray(msgspec.Struct, frozen=True):
     """An array with one entry for each of some consecutive tokens. Turns and samples carry them by name."""

@@ -1,9 +1,12 @@
 """The exceptions that envs and roles share, and how to describe any exception."""
 
+import sys
+import traceback
 from collections.abc import Callable
 
 _MAX_ERROR_CHARACTERS = 10_000
 _MAX_CAUSES = 100
+_NOT_USERS = {"paceline", "orchestrator", "renderer", "inference", *sys.stdlib_module_names}
 
 
 class FatalError(Exception):
@@ -31,6 +34,19 @@ def one_line(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return f"{type(error).__name__}: {text_of(error)}"
+
+
+def place_of(error: BaseException) -> str | None:
+    """The "file:line" that raised it: the innermost in a user's own code, or else the innermost of all."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    places, users = [], []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+        places.append(f"{file}:{line}".encode(errors="replace").decode())
+        if package not in _NOT_USERS and "site-packages" not in file:
+            users.append(places[-1])
+    return next(reversed(users or places), None)
 
 
 def comes_from(

@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Score:
-    """A reward with named parts, which are recorded as the episode's metrics."""
+    """A reward, with what an env knows besides."""
 
     reward: float
     parts: dict[str, float] = field(default_factory=dict)
+    """Recorded as the episode's metrics. They are not added up."""
+    roles: dict[str, float] = field(default_factory=dict)
+    """For the chats of each role, the reward that trains them in place of `reward`."""
 
 
 def mean(values: Iterable[float]) -> float:

@@ -35,6 +35,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     """The loss tokens of all its episode's branches; 0 if it is the whole episode."""
     arrays: dict[str, TokenArray] = {}
     """Each begins at the first token, and may end before the last."""
+    loss_arrays: dict[str, bytes] = {}
+    """Each has one float for each loss token. `paceline._core.arrays` has their names."""
 
 
 class Position(msgspec.Struct, frozen=True, order=True):
@@ -61,6 +63,8 @@ class EndOfBatch(msgspec.Struct, tag="Seal"):  # the tag that an earlier release
     position: Position
     lr: float | None = None
     """For a step that was taken before, its learning rate then, which a replay must use."""
+    held_out: dict[str, list[Sample]] = {}
+    """By env, demonstrations whose loss is to be measured after the step."""
 
     @property
     def following(self) -> Position:

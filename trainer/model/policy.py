@@ -121,9 +121,10 @@ class Policy(nn.Module):
     @torch.no_grad()
     def logprobs(self, samples: list[Sample]) -> Tensor:
         """The loss tokens' logprobs, without gradients, in the order of `pack`."""
-        logprobs, _ = self.score(pack(samples, self.device))
+        packed = pack(samples, self.device)
+        logprobs, _ = self.score(packed)
         release_gathered(self)
-        return logprobs
+        return logprobs[: len(packed.sequences)]
 
     def _chunked_scores(self, inputs: dict[str, Any], reads: Reads) -> Scores:
         hidden = self.model.base_model(**inputs).last_hidden_state[0]

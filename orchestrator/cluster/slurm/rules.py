@@ -61,6 +61,8 @@ def _fit(config: Config, slurm: SlurmConfig) -> Iterator[tuple[str, str]]:
         yield "worker_nodes", f"is more than inference.workers = {inference.workers}"
     if trainer.nodes > 1 and inference.workers and not slurm.worker_nodes:
         yield "worker_nodes", "must be at least 1: workers share a node only with a one-node trainer"
+    if slurm.worker_nodes and config.train.teacher_models:
+        yield "worker_nodes", "leaves no GPU for a teacher.model; serve it apart, and give its teacher.url"
     needs = {f"the trainer's {trainer.ranks_per_node} ranks": trainer.ranks_per_node}
     if inference.workers:
         workers = math.ceil(inference.workers / slurm.worker_nodes) if slurm.worker_nodes else 1

@@ -54,5 +54,5 @@ class RunFolderCollector(Collector):
         usage, inference = shutil.disk_usage(self._folder.path), live_config(self._config).inference
         yield GaugeMetricFamily("paceline_disk_free_bytes", "Free space for the run folder", usage.free)
         yield GaugeMetricFamily("paceline_disk_size_bytes", "The size of its file system", usage.total)
-        wanted = inference.workers + len(inference.urls) if self._config.samples_for_itself else 0
+        wanted = inference.workers + len(inference.urls) if self._config.needs_workers else 0
         yield GaugeMetricFamily("paceline_workers_wanted", "Workers that the config counts or names", wanted)

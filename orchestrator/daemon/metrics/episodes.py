@@ -45,7 +45,7 @@ class EpisodeCollector(Collector):
     def count(self, split: Split, env: str, summary: GroupSummary, metrics: GroupMetrics) -> None:
         totals = self._totals[split, env]
         totals.counts.update(
-            episodes=len(summary.rewards),
+            episodes=summary.episodes,
             episode_errors=summary.rewards.count(None),
             truncated_episodes=summary.truncated,
             sampled_tokens=summary.tokens,

@@ -40,6 +40,7 @@ class MetricsExporter:
         summary = partial(Summary, namespace="paceline", registry=self.registry)
         gauge("planned_steps", "The step that ends the run").set(config.run.steps if config.train.envs else 0)
         self._step = gauge("step", "The last finished step")
+        self.waiting_for_teacher = gauge("groups_waiting_for_teacher", "Played groups whose teacher is down")
         self.workers_serving = gauge("workers_serving", "Workers that get traffic")
         self.runners_ready = gauge("runners_ready", "Runners that take groups")
         self.stalled = gauge("stalled", "1 while the run makes no progress")

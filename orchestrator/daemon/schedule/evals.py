@@ -33,8 +33,7 @@ class EvalSchedule:
         return self._unpark()
 
     def is_owed(self, version: int) -> bool:
-        every = self._config.eval.every
-        return version in (0, self._config.run.steps) or bool(every and version % every == 0)
+        return version in (0, self._config.run.steps) or bool(self._config.eval.due_at(version))
 
     def take_lease(self, version: int) -> None:
         if version not in self.leases:
@@ -80,12 +79,19 @@ class EvalSchedule:
     def _begin_lease(self) -> None:
         if self.leases:
             reported = self._ledger.evaluated_envs(self.leases[0])
-            self._unreported = [env for env in self._sizes if env not in reported]
+            self._unreported = [env for env in self._due_envs(self.leases[0]) if env not in reported]
             for env in self._unreported:
                 drawn = self._ledger.eval_draws(env, self.leases[0])
                 self._undrawn[env] = deque(draw for draw in range(self._sizes[env]) if draw not in drawn)
             for group in self._unpark():
                 self.backlog.wait(group)
+
+    def _due_envs(self, version: int) -> list[str]:
+        """All of them for a lease that no interval explains, as after a change of `eval.every`."""
+        is_for_all = version in (0, self._config.run.steps) or not self._is_training
+        due = [] if is_for_all else self._config.eval.due_at(version)
+        begun = {group.env for group in self._parked if group.version == version}
+        return [env for env in self._sizes if env in due or env in begun or not due]
 
     def _admit(self) -> Group | None:
         env = next((env for env in self._unreported if self._undrawn[env]), None)

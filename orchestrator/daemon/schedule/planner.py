@@ -34,6 +34,7 @@ class Events:
     """The version that new training groups may count on; None while no worker serves."""
     workers: int = 0
     is_paused: bool = False
+    is_stopping: bool = False
 
 
 @dataclass
@@ -93,6 +94,9 @@ class Planner:
             self._take_results(events)
             for step, result in events.published.items():
                 plan.steps.append(self._close_step(step, result))
+            serving = events.serving
+            if self._config.train.envs and not (self._config.train.samples or events.is_stopping):
+                serving = self.version  # demonstrations wait for no worker
             if self.version == 0 or self._training_is_over:
                 self._evals.take_lease(self.version)
             plan.evals += [self._close_eval(env, version) for env, version in self._evals.completed()]
@@ -101,8 +105,8 @@ class Planner:
             if not (self._training_is_over or events.is_paused):
                 self._training.commit_groups()
                 # Each owed eval keeps a version on disk.
-                if events.serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
-                    plan.start += self._training.start_groups(events.serving)
+                if serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
+                    plan.start += self._training.start_groups(serving)
             for group in plan.start:
                 self._ledger.save(group)
             plan.done = self._training_is_over and not self._evals.leases
@@ -116,7 +120,7 @@ class Planner:
             self._clock(),
             version=plan.version,
             sealed=plan.sealed_steps,
-            serving=None if events.is_paused else events.serving,
+            serving=None if events.is_paused else serving,
             workers=events.workers,
             leases=plan.leases,
         )

@@ -22,6 +22,20 @@ class StalenessBound:
     def step_is_full(self) -> bool:
         return self.filled >= self._per_step
 
+    @property
+    def outstanding(self) -> int:
+        return self._due.total()
+
+    @property
+    def next_step(self) -> int:
+        """The step that one more group would enter, if all finished in order."""
+        return self.open_step + (self.filled + self.outstanding) // self._per_step
+
+    @property
+    def finished_step(self) -> int:
+        """The last step that is sure to be finished when one more group is admitted, whatever the timing."""
+        return max(0, self.next_step - self._lookahead - 1)
+
     def can_admit(self, version: int) -> bool:
         return self._due.total() < self._free_through(min(version + self._lookahead + 1, self._last_step))
 

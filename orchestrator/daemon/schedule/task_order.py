@@ -1,8 +1,12 @@
-"""Which env and task come next. Both are pure functions of a count, so a resume needs only the counts."""
+"""The plain order of envs and tasks. It is a pure function of counts, so a resume needs only those."""
 
 import bisect
 import itertools
+import math
+from collections.abc import Mapping
 
+from paceline._core.config.objectives import scheduled_share
+from paceline._core.config.schema import Config
 from paceline._core.seeds import derive_seed
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -13,6 +17,21 @@ def env_for(count: int, weights: dict[str, float]) -> str:
     """Multiples of the golden ratio spread evenly, so every stretch of groups is close to the weights."""
     bounds = list(itertools.accumulate(weights.values()))
     return list(weights)[bisect.bisect_right(bounds, (count * _GOLDEN + 0.5) % 1 * bounds[-1])]
+
+
+def weights_at(step: int, config: Config) -> dict[str, float]:
+    """The envs that have a share of this step. Schedules are set aside if `paceline set` has left none."""
+    envs = {name: env for name, env in config.train.envs.items() if env.weight}
+    scheduled = {name: env.weight * scheduled_share(env.weight_schedule, step) for name, env in envs.items()}
+    positive = {name: weight for name, weight in scheduled.items() if weight}
+    return positive or {name: env.weight for name, env in envs.items()}
+
+
+def draws_in_epochs(config: Config, sizes: Mapping[str, int]) -> dict[str, int]:
+    """How many groups each env has in `run.epochs` passes over its tasks."""
+    assert config.run.epochs
+    names = [name for name, env in config.train.envs.items() if env.weight]
+    return {name: math.ceil(round(config.run.epochs * sizes[name], 6)) for name in names}
 
 
 def task_for(draw: int, size: int, seed: int, env: str) -> int:

@@ -4,8 +4,9 @@ import heapq
 from collections.abc import Iterator, Mapping
 
 from orchestrator.daemon.schedule.backlog import Backlog
+from orchestrator.daemon.schedule.curriculum import Curricula
 from orchestrator.daemon.schedule.staleness import StalenessBound
-from orchestrator.daemon.schedule.task_order import env_for, task_for
+from orchestrator.daemon.schedule.task_order import draws_in_epochs, env_for, task_for, weights_at
 from orchestrator.results.ledger.group import REFILLED, Group
 from orchestrator.results.ledger.ledger import CHANGED, Ledger
 from paceline._core.config.schema import Config
@@ -22,6 +23,7 @@ class TrainSchedule:
         self._bound = StalenessBound(train.groups_per_step, train.max_staleness, lookahead, config.run.steps)
         self._finished: list[tuple[int, int, Group]] = []  # a heap: the soonest due first
         self._draws = ledger.draws("train")
+        self._curricula = Curricula(config, ledger, sizes)
         self.backlog = Backlog(train.concurrency)
 
         self._bound.open_step = ledger.sealed_steps() + 1
@@ -75,6 +77,7 @@ class TrainSchedule:
             self._ledger.save(group)
             self._bound.commit(group.version)
             self._seal_if_full()
+        self._seal_if_out_of_tasks()
 
     def close_step(self, step: int, result: StepResult) -> list[Group]:
         groups = self._ledger.groups_of_step(step)
@@ -94,19 +97,38 @@ class TrainSchedule:
         self._refills += 1
 
     def _admit(self, version: int) -> Group | None:
-        size = self._config.train.group_size
-        if not (self._bound.can_admit(version) and self.backlog.has_room(size)):
+        if not (self._bound.can_admit(version) and (weights := self._weights())):
             return None
-        weights = {name: env.weight for name, env in self._config.train.envs.items() if env.weight}
         env = env_for(self._draws.total(), weights)
-        draw = self._draws[env]
+        draw, size = self._draws[env], self._config.train.group_size_of(env)
+        if not self.backlog.has_room(size):
+            return None
+        if self._config.train.envs[env].curriculum:
+            task_index = self._curricula.task_for(env, draw, self._bound.finished_step)
+        else:
+            task_index = task_for(draw, self._sizes[env], self._config.run.seed, env)
         self._draws[env] += 1
         self._bound.reserve(version)
-        task_index = task_for(draw, self._sizes[env], self._config.run.seed, env)
         return self._ledger.admit("train", env, draw, task_index, size, version)
+
+    def _weights(self) -> dict[str, float]:
+        """Of the envs that have tasks left."""
+        weights = weights_at(self._bound.next_step, self._config)
+        if not self._config.run.epochs:
+            return weights
+        most = draws_in_epochs(self._config, self._sizes)
+        return {env: weight for env, weight in weights.items() if self._draws[env] < most[env]}
 
     def _seal_if_full(self) -> None:
         if self._bound.step_is_full:
-            self._ledger.seal(self._bound.open_step)
-            self._bound.open_next_step()
-            self._batched, self._refills = 0, 0
+            self._seal()
+
+    def _seal_if_out_of_tasks(self) -> None:
+        """The last step of `run.epochs` may be short."""
+        while not (self._bound.outstanding or self._weights()) and self.sealed_steps < self._config.run.steps:
+            self._seal()
+
+    def _seal(self) -> None:
+        self._ledger.seal(self._bound.open_step)
+        self._bound.open_next_step()
+        self._batched, self._refills = 0, 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from orchestrator.results.evals.fingerprint import EnvFingerprint
 from orchestrator.results.ledger.group import Group
@@ -91,7 +92,12 @@ class Definitions:
 
 def define_training(config: Config, name: str, fingerprint: EnvFingerprint, first_group: int) -> Definition:
     """A training env's definition. It includes `train.advantage`, since groups store their advantages."""
-    env = msgspec.structs.replace(config.train.envs[name], weight=1.0)
+    env = config.train.envs[name]
+    teacher = env.teacher and replace(env.teacher, url=None)  # a server may move
+    # The keys that choose the groups do not change one that has been played.
+    choosing = ("weight", "weight_schedule", "curriculum", "group_size", "held_out_tasks")
+    defaults = type(env)(env=env.env)
+    env = replace(env, teacher=teacher, **{key: getattr(defaults, key) for key in choosing})
     definition = define(config, env, fingerprint, first_group)
     advantage = msgspec.to_builtins(config.train.advantage) | {"divide_by_std": divides_by_std(config)}
     advantage["function"] = advantage["function"] and Path(advantage["function"]).name
@@ -114,7 +120,7 @@ def define(config: Config, env: EnvConfig, fingerprint: EnvFingerprint, first_gr
 
 
 def _settings(config: Config, env: EnvConfig) -> dict[str, str]:
-    tree = msgspec.structs.asdict(env) | {"env": None, "sampling": config.sampling(env)}
+    tree = msgspec.structs.asdict(env) | {"env": None, "every": None, "sampling": config.sampling(env)}
     if not (isinstance(env, EvalEnvConfig) and env.endpoint):
         tree["renderer"] = config.renderer
         tree["model"] = {"max_length": config.model.max_length, "dtype": config.model.dtype}

@@ -8,7 +8,8 @@ import msgspec
 
 from orchestrator.results.estimates import interval
 from orchestrator.results.ledger.group import Group
-from orchestrator.results.ledger.lines import EvalLine, StepLine
+from orchestrator.results.ledger.lines import EnvFigures, EvalLine, StepLine
+from orchestrator.results.ledger.tallies import episode_figures, task_outcomes
 from orchestrator.results.timing import mean_timing
 from orchestrator.results.wall_time import WallClock
 from paceline._core import rewards
@@ -23,11 +24,13 @@ def step_line(
     wall = clock.close_step(elapsed_s, timing, result) if clock else None
     oldest = (each.oldest_version for each in _summaries(groups))
     staleness = [step - 1 - version for version in oldest if version is not None]
-    envs = sorted({group.env for group in groups})
+    names = sorted({group.env for group in groups})
+    envs = {name: _env_figures([group for group in groups if group.env == name]) for name in names}
     return StepLine(
         step=step,
         reward=mean_reward(groups),
-        reward_by_env={env: mean_reward(group for group in groups if group.env == env) for env in envs},
+        reward_by_env={name: figures.reward for name, figures in envs.items()},
+        envs=envs,
         groups=dict(Counter(group.reason or group.status for group in groups)),
         staleness_mean=rewards.mean(staleness) if staleness else None,
         staleness_max=max(staleness, default=None),
@@ -70,6 +73,17 @@ def eval_line(
         elapsed_s=round(elapsed_s, 3),
         timing=_timing(groups),
         **_counts(groups),
+        **episode_figures(_summaries(groups)),
+    )
+
+
+def _env_figures(groups: list[Group]) -> EnvFigures:
+    summaries = _summaries(groups)
+    return EnvFigures(
+        reward=mean_reward(groups),
+        episodes=sum(each.episodes for each in summaries),
+        tasks=task_outcomes(summaries),
+        **episode_figures(summaries),
     )
 
 
@@ -99,7 +113,7 @@ def mean_reward(groups: Iterable[Group]) -> float | None:
 
 
 def _timing(groups: list[Group]) -> Timing | None:
-    timings = [each.timing for each in _summaries(groups) if each.timing for _ in each.rewards]
+    timings = [each.timing for each in _summaries(groups) if each.timing for _ in range(each.episodes)]
     return mean_timing(timings) if timings else None
 
 
@@ -112,7 +126,7 @@ def _policy_age(step: int, groups: list[Group]) -> float | None:
 def _counts(groups: list[Group]) -> dict[str, Any]:
     summaries = _summaries(groups)
     return {
-        "episodes": sum(len(each.rewards) for each in summaries),
+        "episodes": sum(each.episodes for each in summaries),
         "errors": sum(each.rewards.count(None) for each in summaries),
         "truncated": sum(each.truncated for each in summaries),
         "malformed_tool_calls": sum(each.malformed for each in summaries),

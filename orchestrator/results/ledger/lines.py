@@ -3,8 +3,31 @@
 import msgspec
 
 from orchestrator.results.wall_time import Bottleneck, WallTime
-from paceline._core.records import ChatPath, Timing
+from paceline._core.records import ChatPath, Failure, Timing
 from paceline._core.runfolder.versions import StepResult
+
+
+class EpisodeFigures(msgspec.Struct, kw_only=True):
+    """What one env's episodes were like. The means are over those that did not fail."""
+
+    reply_tokens: float | None = None
+    """Of all the turns of an episode's `play`."""
+    turns: float | None = None
+    metrics: dict[str, float | None] = {}
+    """The env's own, with the parts of its rewards."""
+    roles: dict[str, float | None] = {}
+    """The reward of each."""
+    stops: dict[str, int] = {}
+    failures: list[Failure] = []
+
+
+class EnvFigures(EpisodeFigures, kw_only=True):
+    """One training env's part of a step."""
+
+    reward: float | None
+    episodes: int
+    tasks: dict[str, int] = {}
+    """How many of its groups were "unsolved", "mixed" and "solved"."""
 
 
 class StepLine(StepResult, kw_only=True):
@@ -33,9 +56,10 @@ class StepLine(StepResult, kw_only=True):
     """How many turns did not extend the sampled ids, because their history had changed."""
     branch_reasons: dict[str, str] = msgspec.field(default_factory=dict)
     """By env, where the history changed in a group whose every turn branched."""
+    envs: dict[str, EnvFigures] = msgspec.field(default_factory=dict)
 
 
-class EvalLine(msgspec.Struct, kw_only=True):
+class EvalLine(EpisodeFigures, kw_only=True):
     """A line of evals.jsonl."""
 
     env: str

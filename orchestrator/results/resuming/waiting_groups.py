@@ -71,7 +71,7 @@ def _replace(config: Config, ledger: Ledger, outdated: list[Group]) -> None:
         group.step = group.place = None
         ledger.drop([group], CHANGED)
         if group.env in config.train.envs and not was_refilled:
-            size = config.train.group_size
+            size = config.train.group_size_of(group.env)
             ledger.admit("train", group.env, group.draw, group.task_index, size, group.version)
 
 

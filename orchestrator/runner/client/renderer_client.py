@@ -19,7 +19,7 @@ from paceline._core.arrays import ROUTED_EXPERTS, TokenArray, ints, pack_floats,
 from paceline._core.config.schema import Config, EndpointConfig, EnvConfig, EvalEnvConfig
 from paceline._core.http_session import http_session
 from paceline._core.records import Turn
-from paceline._core.reply import Message, ToolSchema
+from paceline._core.reply import Message, Reply, ToolSchema
 from paceline.episode import EpisodeLimit
 from renderer import Renderer
 from renderer.conversation import Conversation, Prompt
@@ -118,20 +118,11 @@ class RenderedChat:
         sampled = await self._client.sample(prompt.ids, options, self._affinity, routing_start)
         reply = self._conversation.finish(prompt, sampled.token_ids, options.sampling.stop)
         self._routed_tokens.append(routed + sum(map(len, sampled.routing)))
-        return Turn(
-            parent=prompt.parent,
-            new_prompt_ids=pack_ints(prompt.ids[prompt.shared :]),
-            token_ids=pack_ints(sampled.token_ids),
-            logprobs=pack_floats(sampled.logprobs),
-            versions=pack_ints(sampled.versions),
-            temperature=options.sampling.temperature,
-            reply=reply,
-            forced_tokens=prompt.forced,
-            branch_reason=prompt.branch_reason,
-            arrays={ROUTED_EXPERTS: TokenArray.of(np.concatenate(sampled.routing))}
-            if sampled.routing
-            else {},
-        )
+        turn = turn_of(prompt, sampled.token_ids, reply, options.sampling.temperature)
+        turn.logprobs, turn.versions = pack_floats(sampled.logprobs), pack_ints(sampled.versions)
+        if sampled.routing:
+            turn.arrays = {ROUTED_EXPERTS: TokenArray.of(np.concatenate(sampled.routing))}
+        return turn
 
     def full_text(self, turn: Turn) -> str:
         prompt, sampled = ints(turn.new_prompt_ids).tolist(), ints(turn.token_ids).tolist()
@@ -151,6 +142,20 @@ class RenderedChat:
             return self._conversation.prompt(messages, tools, choice)
         except FarTooLong:
             raise _context_limit(config, f"more than {config.model.max_length}") from None
+
+
+def turn_of(prompt: Prompt, token_ids: list[int], reply: Reply, temperature: float) -> Turn:
+    return Turn(
+        parent=prompt.parent,
+        new_prompt_ids=pack_ints(prompt.ids[prompt.shared :]),
+        token_ids=pack_ints(token_ids),
+        temperature=temperature,
+        reply=reply,
+        forced_tokens=prompt.forced,
+        branch_reason=prompt.branch_reason,
+        messages=[message.in_openai_form() for message in prompt.new_messages],
+        tools=prompt.tools if prompt.parent is None else [],
+    )
 
 
 def _context_limit(config: Config, tokens: str) -> EpisodeLimit:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from orchestrator.runner.client.deadline import EpisodeDeadline
+from orchestrator.runner.outputs import read_name, read_reward
 from paceline._core.config.schema import Sampling, SamplingOverride
 from paceline._core.records import Hook, Turn
 from paceline._core.reply import Message, Reply, ToolSchema
@@ -99,11 +100,14 @@ class Session:
         self._chat_client, self._seed = chat_client, seed
         self._hook: Hook = "play"
         self._on_reply: OnReply | None = None
-        self._chats_begun = self._turns_of_play = 0
+        self._chats_begun = 0
         self._in_flight: dict[asyncio.Timeout, tuple[float, float]] = {}
         """For each chat, the wall time and the deadline's time left at its start."""
         self._latest: Turn | None = None
         self._latest_of_play: Turn | None = None
+        self._history: list[Message] = []
+        self._played: list[tuple[Turn, Reply]] = []
+        """The turns of `play`, each with the copy of its reply that the env was given."""
         self._last_reply_at = self._left_s_when_active = 0.0
         self._env_since: float | None = None
         self._is_over = False
@@ -115,6 +119,19 @@ class Session:
     @property
     def full_reply(self) -> str:
         return self._chat_client.full_text(self._latest) if self._latest else ""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self._history, self._played[-1][0].reply.message] if self._played else []
+
+    def reward_turn(self, reward: float, turn: int | Reply) -> None:
+        if isinstance(turn, Reply):
+            found = [each for each, reply in self._played if reply is turn]
+        else:
+            found = [self._played[turn][0]] if -len(self._played) <= turn < len(self._played) else []
+        if not found:
+            raise ValueError(f"reward_turn: {turn!r:.60} is none of the {len(self._played)} turns of play")
+        found[0].reward = read_reward((found[0].reward or 0.0) + read_reward(reward))
 
     @property
     def idle_s(self) -> float:
@@ -166,6 +183,7 @@ class Session:
         tools: list[ToolSchema] | None,
         sampling: Mapping[str, Any] | None,
         train: bool,
+        role: str | None = None,
     ) -> Reply:
         try:
             override = msgspec.convert({} if sampling is None else sampling, SamplingOverride)
@@ -175,7 +193,9 @@ class Session:
             raise ValueError("chat: bad sampling: temperature must be finite")
         if isinstance(train, str):
             raise ValueError(f"chat: train must be True or False, not {train!r:.60}")
-        await self.take_turn(messages, tools, override, train=bool(train))
+        role = None if role is None else read_name(role, "a role's name")
+        index = await self.take_turn(messages, tools, override, train=bool(train))
+        self.turns[index].role = role
         return self.reply
 
     async def take_turn(
@@ -201,7 +221,8 @@ class Session:
         self._end_env_time()
         self._chats_begun += 1
         seed = derive_seed(self._seed, self._chats_begun) if seed is None else seed
-        asked = list(messages) if on_reply else ()  # a chat beside this one may add to the same list
+        # A copy, since a chat beside this one may add to the same list. The renderer refuses other types.
+        asked = list(messages) if isinstance(messages, list | tuple) else []
         options = TurnOptions(sampling, seed, self.deadline, trained, tool_choice)
         turn = await self._answer(messages, tools, options)
 
@@ -214,7 +235,8 @@ class Session:
         calls = [copy.deepcopy(call) for call in turn.reply.tool_calls]
         self._latest = replace(turn, reply=replace(turn.reply, tool_calls=calls))
         if hook == "play":
-            self._turns_of_play += 1
+            self._history = asked
+            self._played.append((turn, self._latest.reply))
         # A reply clears a limit or a refusal only if that came before its chat began.
         self.limit = None if self.limit is earlier_limit else self.limit
         self.refusal = None if self.refusal is earlier_refusal else self.refusal
@@ -250,7 +272,7 @@ class Session:
         if self._is_over:
             raise SessionOver
         max_turns = self.config.max_turns if self._hook == "play" else None
-        if max_turns and self._turns_of_play + len(self._in_flight) >= max_turns:
+        if max_turns and len(self._played) + len(self._in_flight) >= max_turns:
             message = f"This episode has used all of its {max_turns} turns."
             raise self._record_limit(EpisodeLimit("turns", message))
 

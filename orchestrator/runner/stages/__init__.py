@@ -1,1 +1,1 @@
-"""The steps that annotate a finished group: the judge, then the advantages and the summary."""
+"""The steps that annotate a finished group: the judge, the teacher, then the advantages and the summary."""

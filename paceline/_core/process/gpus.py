@@ -33,6 +33,11 @@ def visible_gpus() -> list[str]:
     return list(itertools.takewhile(lambda name: name not in ("", "-1"), map(str.strip, chosen.split(","))))
 
 
+def engine_count(config: Config) -> int:
+    """The workers that the run starts, and after them its teachers."""
+    return (config.inference.workers if config.needs_workers else 0) + len(config.train.teacher_models)
+
+
 class GpuPlan:
     """Which GPUs each role gets: the trainer the first ones and workers the last, so either can grow."""
 
@@ -56,7 +61,7 @@ class GpuPlan:
     @property
     def trainer_share(self) -> float:
         """The share of memory that workers leave on the most crowded of the trainer's GPUs."""
-        workers = range(self._config.inference.workers)
+        workers = range(engine_count(self._config))
         taken = [
             sum(self.memory_share(each) or 0 for each in workers if gpu in self.worker(each))
             for gpu in self.trainer
@@ -66,7 +71,7 @@ class GpuPlan:
     def memory_share(self, index: int) -> float | None:
         """The share of its GPUs' memory that a worker may use, or None if it has them to itself."""
         own = self.worker(index)
-        shares = sum(self.worker(other) == own for other in {index, *range(self._config.inference.workers)})
+        shares = sum(self.worker(other) == own for other in {index, *range(engine_count(self._config))})
         if any(gpu in self.trainer for gpu in own):
             shares += _TRAINER_SHARES
         return round(_USABLE_MEMORY / shares, 3) if own and shares > 1 else None

@@ -16,7 +16,7 @@ from paceline._core.runfolder.files import write_atomically
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import entries_of
 
-Role = Literal["orchestrator", "runner", "worker", "trainer", "sender"]
+Role = Literal["orchestrator", "runner", "worker", "trainer", "sender", "teacher"]
 
 _RENEW_EVERY_S = 30
 _READ_AGAIN_S = 30

@@ -27,6 +27,12 @@ class StepResult(msgspec.Struct, kw_only=True):
     """The mean of r - 1 - log r, where r is the trainer's probability over the sampler's."""
     entropy: float | None = None
     reference_kl: float | None = None
+    teacher_kl: float | None = None
+    """The mean of log p - log q over the tokens that a teacher has scored, both at temperature 1."""
+    sft_loss: float | None = None
+    """The mean of -log p over the tokens of demonstrations."""
+    held_out_loss: dict[str, float | None] = msgspec.field(default_factory=dict)
+    """The same for each SFT env's held-out tasks, after the step. Empty in steps that do not measure it."""
     clipped_share: float = 0.0
     rerouted_share: float | None = None
     """With router replay: the share of tokens for which some layer would have chosen other experts."""

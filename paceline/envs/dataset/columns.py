@@ -24,6 +24,8 @@ from paceline.envs.dataset.chat import (
     with_system_message,
     with_text_at_the_end,
 )
+from paceline.envs.dataset.conversations import COLUMNS as CONVERSATION_COLUMNS
+from paceline.envs.dataset.conversations import COMPLETION, conversation_column, text_of_reply
 from paceline.envs.dataset.known_columns import (
     ALWAYS_READ,
     CHOICES,
@@ -51,6 +53,7 @@ class Columns:
     """A column, or a template such as "{context} {question}"."""
     answer: str | None
     """Empty if there is none."""
+    completion: str | None
     id: str | None
     system_prompt: str | None
     tools: str | None
@@ -73,7 +76,22 @@ class Columns:
     @property
     def expected(self) -> list[str]:
         prompts = self.template_fields or ([self.prompt] if self.prompt else _PROMPT_NAMES)
-        return [*prompts, *([self.answer] if self.answer else _ANSWER_NAMES)]
+        answers = [self.answer] if self.answer else [*_ANSWER_NAMES, self.completion or COMPLETION]
+        return [*prompts, *answers, *CONVERSATION_COLUMNS]
+
+    def conversation_in(self, first_row: Row) -> str | None:
+        """The column of whole conversations, unless the rows have a prompt and an answer besides."""
+
+        def has(names: Iterable[str]) -> bool:
+            return any(cell(first_row, name, ...) is not ... for name in names)
+
+        if self.answer or self.template_fields or self.completion:
+            return None
+        found = conversation_column(first_row, self.prompt)
+        if found not in CONVERSATION_COLUMNS and has([COMPLETION]):
+            return None
+        has_own_task = self.answer is None and has(_ANSWER_NAMES) and has({*_PROMPT_NAMES} - {found})
+        return None if has_own_task and not self.prompt else found
 
 
 class TaskMaker:
@@ -90,8 +108,12 @@ class TaskMaker:
         if not columns.prompt:
             self._refuse_partial_prompt(self._inputs[0])
         self._answer = self._usual(_ANSWER_NAMES) if columns.answer is None else None
+        self._completion = self._named("completion", columns.completion) if columns.completion else None
+        self._completion = self._completion or self._usual([COMPLETION])
         if columns.answer or columns.needs_answer:
-            self._answer = self._required("answer", columns.answer, (*_ANSWER_NAMES, "answerKey"))
+            usual = (*_ANSWER_NAMES, "answerKey", self._completion or COMPLETION)
+            self._answer = self._required("answer", columns.answer, usual)
+        self._completion = self._completion or conversation_column(self._first, None) or self._answer
         if self._answer in self._inputs:
             raise FatalError(f"args.prompt: shows the model {self._answer!r}, which is the answer's column")
         self._id = self._named("id", columns.id) if columns.id else self._usual(["id"])
@@ -175,6 +197,7 @@ class TaskMaker:
             options=options,
             right_options=right,
             _paceline_earlier=earlier,
+            completion_column=None if options and self._completion == self._answer else self._completion,
         )
 
     def _prompt(self, row: Row, question: Any, answer: Any, options: Options | None) -> str | list[Message]:
@@ -264,7 +287,10 @@ class TaskMaker:
         if self._answer is None:
             return None
         read = cell if self._columns.answer_may_be_empty else filled
-        return self._columns.read_answer(read(row, self._answer))
+        value = read(row, self._answer)
+        if self._answer == self._completion and is_chat(replies := decoded(value)):
+            value = text_of_reply(replies[-1])
+        return self._columns.read_answer(value)
 
     def _id_of(self, row: Row) -> str:
         name = str(self._id)

@@ -16,6 +16,8 @@ from paceline.envs._shared.patterns import last_match, names_reasoning
 from paceline.envs._shared.rows import format_of
 from paceline.envs._shared.splits import Pool, SplitEnv
 from paceline.envs.dataset.columns import Columns, TaskMaker, with_columns_in_info
+from paceline.envs.dataset.conversation_tasks import ConversationTasks
+from paceline.envs.dataset.conversations import calls_of_reply
 from paceline.envs.dataset.options import Options, Reading
 from paceline.envs.dataset.row_task import RowTask
 from paceline.envs.dataset.scorers.base import NoScorer, Scorer
@@ -50,6 +52,7 @@ class Dataset(SplitEnv):
 
     prompt: str | None = None
     answer: str | None = None
+    completion: str | None = None
     id: str | None = None
     system_prompt: str | None = None
     tools_column: str | None = None
@@ -122,6 +125,10 @@ class Dataset(SplitEnv):
             await super().play(episode)
 
     async def score(self, episode: Episode) -> float | Score:
+        task = episode.task
+        expected = task.last_reply if isinstance(task, RowTask) and self.scorer is None else None
+        if expected and (calls := calls_of_reply(expected)):
+            return float(calls == calls_of_reply(episode.reply.message))
         candidate: str | None = episode.reply.content.strip()
         if self._pattern:
             text = episode.full_reply if self._pattern_sees_reasoning else episode.reply.content
@@ -175,6 +182,8 @@ class Dataset(SplitEnv):
         return self._pool(rows, files[0].name.partition(".")[0])
 
     def _pool(self, rows: Rows, label: str) -> Pool:
+        if column := self._columns.conversation_in(rows[0]):
+            return ConversationTasks(rows, label, self._columns, column).pool()
         maker = TaskMaker(rows, label, self._columns)
         self._scorer.check_columns(rows[0])
         # A subclass may turn images into text before the model gets them.
@@ -191,6 +200,7 @@ class Dataset(SplitEnv):
         return Columns(
             prompt=self.prompt,
             answer=self.answer,
+            completion=self.completion,
             id=self.id,
             system_prompt=self.system_prompt,
             tools=self.tools_column,

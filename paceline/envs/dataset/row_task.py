@@ -4,8 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline import Task
-from paceline.envs._shared.core import ToolSchema
+from paceline.envs._shared.core import Message, ToolSchema, as_messages
 from paceline.envs._shared.formats.base import Row
+from paceline.envs.dataset.conversations import (
+    COLUMNS,
+    conversation_column,
+    read_conversation,
+    with_completion,
+)
 from paceline.envs.dataset.options import Options
 
 
@@ -23,6 +29,20 @@ class RowTask(Task):
 
     Older run folders hold digests of the task with these values, so they must never change.
     """
+    last_reply: Message | None = None
+    """Of a row that is a whole conversation."""
+    completion_column: str | None = None
+    """Where the row has the reply that SFT trains on, if not in the answer."""
+
+    def paceline_conversation(self) -> tuple[list[Message], list[ToolSchema]]:
+        prompt = as_messages(self.prompt or [])
+        if self.last_reply:
+            return [*prompt, self.last_reply], self.tools
+        if not self.completion_column:
+            return prompt, self.tools
+        if conversation_column(self.row, self.completion_column) and self.completion_column in COLUMNS:
+            return read_conversation(self.row, self.completion_column), self.tools
+        return with_completion(prompt, self.row, self.completion_column), self.tools
 
     def paceline_identity(self) -> Any:
         """Rows that ask the same are one task, whatever their other columns."""

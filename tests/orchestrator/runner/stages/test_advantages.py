@@ -30,9 +30,8 @@ def advantages(rewards, lengths=None, stops=None, loss="cispo", **settings):
             reply=Reply(),
             trained=True,
         )
-        record.episodes.append(
-            EpisodeRecord(reward=reward, turns=[turn], stop=stops[index] if stops else "done")
-        )
+        error, stop = "failed" if reward is None else None, stops[index] if stops else "done"
+        record.episodes.append(EpisodeRecord(reward=reward, error=error, turns=[turn], stop=stop))
     summary = summarize_group(record, "train", config)
     assert summary.rewards == rewards
     return summary.drop_reason or [episode.advantage for episode in record.episodes]
