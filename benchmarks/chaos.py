@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from paceline._core.runfolder.faults import recorded_faults
-from tests.support.chaos import ROLES, chaos_settings, survive_chaos
+from tests.support.chaos import ROLES, chaos_settings, recipe_settings, survive_chaos
 from tests.support.models import save_tiny_model
 from tests.support.runs import Run
 
@@ -16,9 +16,13 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[], dest="settings")
+    parser.add_argument("--recipes", action="store_true", help="adds SFT, a teacher, roles and a curriculum")
     options = parser.parse_args()
     roles = (*ROLES, "sender") if "inference.weights=broadcast" in options.settings else ROLES
     home, began = Path(tempfile.mkdtemp(prefix="paceline-chaos-")), time.monotonic()
+    if options.recipes:
+        roles = (*roles, "teacher")
+        options.settings += recipe_settings(save_tiny_model(home / "teacher", seed=1))
     print(f"The run is in {home}")
     with Run(
         home, save_tiny_model(home / "model"), *chaos_settings(options.faults), *options.settings

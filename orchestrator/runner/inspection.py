@@ -4,7 +4,6 @@ As a process: `python -m orchestrator.runner.inspection ANSWER_FILE < REQUEST`.
 """
 
 import asyncio
-import contextlib
 import inspect
 import os
 import re
@@ -151,20 +150,26 @@ def _inspect_envs(config: Config, whole: Config, will_play: bool, tries_tasks: b
     return found
 
 
-class _NeedsModel(BaseException):
-    """An env has asked for the tokenizer, which a check does not download."""
-
-
 class _NoModel:
+    """Stands in for `Env.model`, since a check does not download the tokenizer."""
+
+    was_needed = False
+
     def __getattr__(self, name: str) -> Any:
-        raise _NeedsModel
+        self.was_needed = True
+        raise AttributeError(name)
 
 
 def _try_tasks(kind: type[Env], args: dict[str, Any], split: Split) -> None:
     """Builds a user's env and asks for its tasks, unless that needs what only a run provides."""
-    if kind.start is Env.start and not kind.tasks.__module__.startswith("paceline.envs."):
-        with contextlib.suppress(_NeedsModel):
-            asyncio.run(checked_tasks(with_model(kind(**args), cast(Model, _NoModel())), split))
+    if kind.start is not Env.start or kind.tasks.__module__.startswith("paceline.envs."):
+        return
+    model = _NoModel()
+    try:
+        asyncio.run(checked_tasks(with_model(kind(**args), cast(Model, model)), split))
+    except Exception:
+        if not model.was_needed:
+            raise
 
 
 async def _count_tasks(config: Config) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import time
 
@@ -14,8 +15,9 @@ from safetensors.torch import load_file
 from orchestrator.results.status import current_status
 from paceline._core.runfolder.faults import recorded_faults
 from paceline._core.runfolder.versions import newest_checkpoint, newest_version
-from tests.support.chaos import chaos_settings, survive_chaos
-from tests.support.runs import Run, assert_accounted_for, is_alive, wait_until
+from tests.support.chaos import ROLES, chaos_settings, recipe_settings, survive_chaos
+from tests.support.models import save_tiny_model
+from tests.support.runs import Run, assert_accounted_for, is_alive, turns_of, wait_until
 from tests.support.scripted_run import ScriptedRun
 
 
@@ -25,6 +27,31 @@ def test_a_run_finishes_unattended_through_random_kills_and_freezes(tmp_path, ti
         groups = survive_chaos(run, faults=4, seed=1)
         assert {group["reason"] for group in groups} <= {None, "no_signal"}
         assert len(recorded_faults(run.folder)) >= 3  # a runner may end with its orchestrator
+
+
+@pytest.mark.slow
+def test_so_does_one_with_sft_a_teacher_roles_and_a_curriculum(tmp_path, tiny_model):
+    teacher = save_tiny_model(tmp_path / "teacher", seed=1)
+    with Run(tmp_path, tiny_model, *chaos_settings(5), *recipe_settings(teacher)) as run:
+        groups = survive_chaos(run, faults=5, seed=2, roles=(*ROLES, "teacher"))
+        assert {group["reason"] for group in groups} <= {None, "no_signal"}
+        assert "teacher" in {fault.role for fault in recorded_faults(run.folder)}
+        steps = run.steps()
+    assert all(any(line[key] for line in steps) for key in ("sft_loss", "held_out_loss", "teacher_kl"))
+    assert any(line["envs"].get("game", {}).get("roles") for line in steps)
+    taught = [turn for group in groups if group["env"] == "taught" for turn in turns_of(group)]
+    assert taught and all(turn["teacher_logprobs"] for turn in taught)
+
+
+@pytest.mark.slow
+def test_a_teacher_that_stays_down_holds_its_groups_and_the_status_says_so(tmp_path, tiny_model):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        with Run(tmp_path, tiny_model, f"train.envs.low.teacher.url={url}") as run:
+            run.start()
+            wait_until(lambda: "the teacher of low" in (current_status(run.folder).waiting_for or ""))
+            assert url in run.status()["waiting_for"] and not run.steps()
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import time
 
 from orchestrator.daemon.schedule.task_order import task_for
 from orchestrator.results.status import current_status
-from tests.support.runs import assert_accounted_for, wait_until
+from tests.support.runs import ENVS, assert_accounted_for, wait_until
 
 ROLES = ("orchestrator", "runner", "worker", "trainer")
 _TASKS = 100_000
@@ -21,6 +21,17 @@ def chaos_settings(faults):
         f"run.steps={faults * _STEPS_PER_FAULT + _CALM_STEPS}",
         f"train.envs.low.args={{think_s=1.0, train_tasks={_TASKS}}}",
         *("orchestrator.silence_s=8", "trainer.checkpoint_every=5", "eval.every=11", "trainer.lr=1e-3"),
+    ]
+
+
+def recipe_settings(teacher):
+    """Adds SFT, a teacher, and roles with a curriculum to `chaos_settings`."""
+    return [
+        f"train.envs.written={{env='{ENVS}:Written', objective='sft', args.train_tasks=3}}",
+        f"train.envs.taught={{copy='train.envs.low', env='{ENVS}:Unscored', teacher.model='{teacher}'}}",
+        "train.envs.taught.group_size=1",
+        f"train.envs.game={{env='{ENVS}:TwoRoles', curriculum='middling', discount=0.9}}",
+        "train.envs.game.args={think_s=1.0, train_tasks=8}",
     ]
 
 
@@ -41,8 +52,8 @@ def survive_chaos(run, faults, seed, roles=ROLES, report=lambda text: None):
         report(f"{blow.name} to the {role}, after step {struck_at[-1]}")
     assert process.wait() == 0, run.output()
     groups = assert_accounted_for(run, steps)
-    tasks = [group["task_id"] for group in groups if group["split"] == "train"]
-    assert tasks == [f"train{task_for(draw, _TASKS, 0, 'low')}" for draw in range(2 * steps)]
+    tasks = [group["task_id"] for group in groups if group["env"] == "low"]
+    assert tasks == [f"train{task_for(draw, _TASKS, 0, 'low')}" for draw in range(len(tasks))]
     assert not any(episode["error"] for group in groups for episode in group["episodes"])
     assert [line["version"] for line in run.evals()] == [*range(0, steps, 11), steps]
     return groups

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from paceline import Env, Task
+from paceline import Env, Score, Task
 
 
 class LowLetters(Env):
@@ -128,3 +128,34 @@ class Indiscreet(LowLetters):
         if episode.split == "eval":
             raise PermissionError(f"refused: {self.api_key}, {os.environ['GRADER_TOKEN']}")
         return await super().score(episode)
+
+
+class Unscored(LowLetters):
+    score = Env.score
+
+
+class Written(Env):
+    """Conversations for SFT. Training task 3 is too long."""
+
+    def __init__(self, train_tasks=9):
+        self.sizes = {"train": train_tasks, "eval": 2}
+
+    def tasks(self, split):
+        texts = ["high " * (1000 if (split, n) == ("train", 3) else 2) for n in range(self.sizes[split])]
+        return [Task(f"{split}{n}", f"the {split} tide {n}", text) for n, text in enumerate(texts)]
+
+
+class TwoRoles(LowLetters):
+    """The first role is paid for low letters, and the second for high ones and for each of its turns."""
+
+    async def play(self, episode):
+        for role in ("low", "high", "high"):
+            await episode.chat([{"role": "user", "content": f"{role} {episode.task.prompt}"}], role=role)
+            await asyncio.sleep(self.think_s / 3)
+            if role == "low":
+                episode.state["low"] = await super().score(episode)
+            else:
+                episode.reward_turn(-await super().score(episode))
+
+    async def score(self, episode):
+        return Score(0.0, roles={"low": episode.state["low"], "high": -episode.state["low"]})

@@ -2,7 +2,9 @@
 
 import random
 
-from paceline._core.arrays import pack_floats, pack_ints
+from msgspec.structs import replace
+
+from paceline._core.arrays import count, pack_floats, pack_ints
 from paceline._core.wire import Sample
 
 
@@ -29,4 +31,21 @@ def random_samples(seed, count=12, longest=20):
         logprobs = [rng.uniform(-9, -4) for _ in positions]
         temperatures = rng.choices([0.6, 1.3], k=len(positions))
         samples.append(sample(tokens, positions, rng.uniform(-1, 1), logprobs, temperatures))
+    return samples
+
+
+def mixed_samples(seed):
+    """In turn: a demonstration, one with a teacher, one with an advantage for each token, and a plain one."""
+    rng, samples = random.Random(seed), []
+    for index, each in enumerate(random_samples(seed)):
+        tokens = count(each.loss_positions)
+        ones, drawn = pack_floats([1] * tokens), pack_floats([rng.uniform(-8, -3) for _ in range(tokens)])
+        taught = {"teacher_logprobs": drawn, "teacher_weights": pack_floats([0.5] * tokens)}
+        kinds = [
+            replace(each, loss_arrays={"supervised": ones}, advantage=1.0, temperatures=ones),
+            replace(each, loss_arrays=taught),
+            replace(each, loss_arrays={"advantages": drawn}),
+            each,
+        ]
+        samples.append(kinds[index % 4])
     return samples

@@ -15,8 +15,9 @@ from orchestrator.runner.group import play_group
 from orchestrator.runner.messages import Play
 from orchestrator.runner.stages.judge.judging import Judges
 from orchestrator.runner.stages.summary import summarize_group
+from orchestrator.runner.stages.teacher import Teachers
 from paceline import Env, Task
-from paceline._core.config.schema import Config, EnvConfig, EvalEnvConfig
+from paceline._core.config.schema import Config, EvalEnvConfig, TrainEnvConfig
 from tests.renderer import stand_ins
 from tests.renderer.templates import HERMES
 from tests.support.workers import ScriptedWorker, serving
@@ -60,7 +61,7 @@ class Stage:
         self.config, self.router, self.renderer = client.config, client.router, client.renderer
         self.router.update({url: 0})
         self._sessions, self._base_url = sessions, base_url
-        self.judges = Judges(client)
+        self.judges, self.teachers, self.waits = Judges(client), Teachers(client), []
 
     def session(self, seed=0, env=None, max_turns=None):
         session = self.client.open_session(seed, GroupAffinity(0), env, max_turns, is_training=True)
@@ -68,7 +69,7 @@ class Stage:
 
     async def play(self, env, size=1, task=None, seed=0, **settings):
         config = msgspec.convert(
-            {"env": "-"} | settings, EvalEnvConfig if "endpoint" in settings else EnvConfig
+            {"env": "-"} | settings, EvalEnvConfig if "endpoint" in settings else TrainEnvConfig
         )
         tasks = [task or Task(id="t", prompt="go")]
         live = LiveEnv(env, config, tasks, contextlib.nullcontext(), EnvFingerprint(tasks=1))
@@ -77,7 +78,9 @@ class Stage:
         record = await play_group(
             job, live, lambda seed: self.session(seed, config, env.max_turns), lambda _: None, judge
         )
-        self.summary = summarize_group(record, "train", self.config)
+        if teacher := getattr(config, "teacher", None):
+            await self.teachers.annotate(record, teacher, self.waits.append)
+        self.summary = summarize_group(record, "train", self.config, getattr(config, "discount", 1.0))
         return record
 
 

@@ -12,13 +12,14 @@ from paceline._core.arrays import ROUTED_EXPERTS, TokenArray, count
 from paceline._core.runfolder.layout import RunFolder
 from tests.support.agreement import TREE
 from tests.support.learners import config_of, one_rank
-from tests.support.samples import random_samples, sample
+from tests.support.samples import mixed_samples, random_samples, sample
 from trainer.checkpoints import Checkpoints
 from trainer.learner import Learner
 from trainer.publishing import Publisher
 
 # A ragged tree, a batch of one token, which leaves most experts idle, and an empty one.
 RAGGED = [TREE, [sample([5, 6], [1])], [], random_samples(0), random_samples(1, count=3)]
+MIXED = [mixed_samples(0), random_samples(1), mixed_samples(2)[:2]]
 ONE_TOKEN = [[sample([5, 6], [1])]]
 BY_SEQUENCE = {"name": "gspo", "clip_low": 0.9, "clip_high": 2.0, "kl": 0.1}
 LORA = {"lora": {"rank": 2}}
@@ -41,6 +42,7 @@ CASES = {
     "dense, more context than key heads": Case("qwen3", 4, layout(context=4), {"loss": BY_SEQUENCE}),
     "dense, context across replicas": Case("qwen3", 4, layout(context=2, replicas=4), {"recompute": True}),
     "dense, LoRA that one rank holds": Case("qwen3", 2, layout(context=2), {"lora": {"rank": 1}}),
+    "dense, every objective": Case("qwen3", 4, layout(context=2), {"loss": {"kl": 0.1}}, MIXED),
     "MoE, experts": Case("glm4_moe", 2, layout(experts=2)),
     "MoE, context": Case("glm4_moe", 2, layout(context=2)),
     "MoE, experts that are also sharded": Case("glm4_moe", 4, layout(experts=2), {"max_grad_norm": 0.01}),
@@ -94,7 +96,9 @@ def first_step(case, config):
         accumulate(learner, case)
         learner.step(1e-3)
     accumulate(learner, case)
-    result = {key: each for key, each in asdict(learner.finish_gradients()[0]).items() if each is not None}
+    result = asdict(learner.finish_gradients()[0])
+    result["held_out_loss"] = learner.cross_entropy(learner.balancer.last_rounds(case.batches[0]))
+    result = {key: each for key, each in result.items() if each is not None}
     named = learner.policy.model.named_parameters()
     return learner, {
         "result": result,

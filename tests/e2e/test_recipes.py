@@ -1,0 +1,58 @@
+"""SFT and distillation in whole runs, with tiny real models."""
+
+import pytest
+
+from tests.support.models import plain_logprobs, plain_model
+from tests.support.runs import ENVS, Run, turns_of
+
+LARGEST_ADVANTAGE = """
+def loss(tokens, out_path):
+    with open(out_path, "a") as file:
+        print(tokens.advantages.abs().max().item(), file=file)
+    return -tokens.advantages * tokens.logprobs
+"""
+
+
+def test_sft_alone_starts_no_worker_and_takes_each_row_once_an_epoch(tmp_path, tiny_model):
+    settings = [
+        f"train.envs.low={{env='{ENVS}:Written', objective='sft'}}",
+        "eval.envs.held_out.enabled=false",
+    ]
+    settings += ["run={epochs=2, steps=100}", "train.groups_per_step=4", "inference.workers=3"]
+    with Run(tmp_path, tiny_model, *settings) as run:
+        run.finish()
+        steps, groups = run.steps(), run.groups()
+    assert not list(run.folder.logs.glob("worker*"))
+    assert [line["episodes"] for line in steps] == [4, 4, 4, 4, 2]
+    assert sorted(group["task_id"] for group in groups) == sorted([f"train{n}" for n in range(9)] * 2)
+    assert [(each["task_id"], each["reason"]) for each in groups if each["reason"]] == [
+        ("train3", "too_long")
+    ] * 2
+    assert sum(line["errors"] for line in steps) == 2 and all(line["reward"] is None for line in steps)
+
+    model, first = (
+        plain_model(tiny_model),
+        [turn for each in groups if each["step"] == 1 for turn in turns_of(each)],
+    )
+    logprobs = [
+        each for turn in first for each in plain_logprobs(model, turn["prompt_ids"], turn["token_ids"])
+    ]
+    assert steps[0]["loss"] == pytest.approx(-sum(logprobs).item() / len(logprobs), abs=1e-4)
+    held_out = {line["step"]: line["held_out_loss"]["low"] for line in steps if line["held_out_loss"]}
+    assert list(held_out) == [2, 4, 5] and held_out[5] < held_out[2] < steps[0]["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_a_student_that_is_its_own_teacher_has_no_advantage_at_any_temperature(tmp_path, tiny_model, engine):
+    (tmp_path / "mine.py").write_text(LARGEST_ADVANTAGE)
+    settings = [f"inference.engine={engine}", "run.steps=1", "train.groups_per_step=6", "train.group_size=1"]
+    settings += [f"train.envs.low={{env='{ENVS}:Unscored', args.turns=2, teacher.model='{tiny_model}'}}"]
+    settings += [f"train.envs.t{n}={{copy='train.envs.low', sampling.temperature={n / 10}}}" for n in (3, 25)]
+    settings += [f"trainer.loss={{name='{tmp_path}/mine.py:loss', args.out_path='{tmp_path}/largest'}}"]
+    with Run(tmp_path, tiny_model, *settings, "eval.envs.held_out.enabled=false") as run:
+        run.finish()
+        (line,) = run.steps()
+    assert line["groups"] == {"trained": 6} and set(line["envs"]) == {"low", "t3", "t25"}
+    assert (line["reward"], line["errors"]) == (None, 0) and abs(line["teacher_kl"]) < 1e-4
+    assert max(map(float, (tmp_path / "largest").read_text().split())) < 1e-3
