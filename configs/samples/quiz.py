@@ -35,9 +35,9 @@ class Quiz(Env):
 
     async def play(self, episode: Episode) -> None:
         record = episode.task.info
-        named = (await self._ask(episode, "setter", f"Pick one of these: {', '.join(record)}")).lower()
-        field = named if named in record else random.Random(episode.task.id).choice(list(record))
         shown = ", ".join(f"{name}: {value}" for name, value in record.items())
+        named = (await self._ask(episode, "setter", f"{shown}\nPick one field: {', '.join(record)}")).lower()
+        field = named if named in record else random.Random(episode.task.id).choice(list(record))
         answer = await self._ask(episode, "solver", f"{shown}\nReply with only the {field}.")
         episode.state.update(named=float(named in record), solved=float(answer == record[field]))
 
@@ -53,7 +53,7 @@ class Quiz(Env):
         ]
         if self.role in (None, role):
             return (await episode.chat(messages, role=role)).content
-        request = {"model": "opponent", "messages": messages, "temperature": 0, "max_tokens": 6}
+        request = {"model": "opponent", "messages": messages, "temperature": 0.7, "max_tokens": 6}
         url = f"{self.opponent_url}/chat/completions"
         async with aiohttp.request("POST", url, json=request, raise_for_status=True) as response:
             return (await response.json())["choices"][0]["message"]["content"] or ""
