@@ -1,12 +1,15 @@
 """Written conversations as turns, for every template."""
 
+import re
+
 import pytest
 
+from renderer import Renderer
 from renderer.conversation import Conversation
 from renderer.demonstration import written_turns
 from renderer.errors import FarTooLong, RenderError
 from tests.renderer.dialogues import SYSTEM, TOOLS, answer, call, calling, result, sample, user
-from tests.renderer.stand_ins import FAMILIES, for_families, load
+from tests.renderer.stand_ins import FAMILIES, REAL_FAMILIES, folder, for_families, load
 from tests.renderer.templates import GLM, HERMES, LLAMA, PLAIN, QWEN3_XML
 
 CHAT = [SYSTEM, user("Tide?"), answer("High at 12."), user("And then?"), answer("Low.\n\nAt 18.")]
@@ -97,3 +100,48 @@ def test_what_the_model_could_not_have_said_is_refused_or_marked():
         list(written_turns(load(PLAIN), [user("Go."), answer("a b " * 100_000)], max_length=100))
     (turn,) = written_turns(load(LLAMA), [user("Go."), answer("I look.", tool_calls=[call()])], TOOLS)
     assert turn.lost_text
+
+
+def real(name, **template_args):
+    if name not in REAL_FAMILIES:
+        pytest.skip("needs the real templates")
+    return Renderer.load(folder(REAL_FAMILIES[name]), template_args=template_args)
+
+
+@pytest.mark.parametrize(
+    ("name", "message", "expected"),
+    [
+        ("gemma4", THINKING[1], "<|channel>thought\nMoon.\n<channel|>High.<turn|>"),
+        ("minimax_m2", answer("High."), "\n</think>\n\nHigh.[e~["),
+        ("smollm3", answer("<think>\nMoon.\n</think>\nHigh."), "<think>\nMoon.\n</think>\nHigh.<|im_end|>"),
+    ],
+)
+def test_reasoning_is_spaced_as_the_template_or_else_the_data_has_it(name, message, expected):
+    renderer = real(name, enable_thinking=True)
+    (turn,) = written_turns(renderer, [user("Tide?"), message])
+    assert renderer.decode(turn.token_ids) == expected
+
+
+WITHOUT_IDS = [user("Go."), calling(call(""), call("", "save")), result("", "high"), result("", "saved")]
+WITHOUT_IDS += [calling(call("")), result("", "low"), answer("Done.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "expected"),
+    [
+        ("gemma4", r"(?:call|response):(\w+)", ["tide", "save", "tide", "save", "tide", "tide"]),
+        ("kimi_k2", r"functions\.\w+:(\d)", list("010122")),
+        ("kimi_k2_orig", r"functions\.\w+:(\d)", list("010122")),
+    ],
+)
+def test_results_answer_their_own_calls_which_are_counted_through_the_episode(name, pattern, expected):
+    renderer = real(name)
+    *_, last = written_turns(renderer, WITHOUT_IDS, TOOLS)
+    assert re.findall(pattern, renderer.decode(last.prompt.ids)) == expected
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "llama3_1"])
+def test_text_with_no_place_beside_reasoning_and_a_call_is_marked(name):
+    message = answer("I look.", reasoning_content="Moon.", tool_calls=[call()])
+    (turn,) = written_turns(real(name), [user("Go."), message], TOOLS)
+    assert (turn.lost_text, turn.reply.reasoning, len(turn.reply.tool_calls)) == (True, "Moon.", 1)
