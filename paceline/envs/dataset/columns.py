@@ -80,7 +80,7 @@ class Columns:
         return [*prompts, *answers, *CONVERSATION_COLUMNS]
 
     def conversation_in(self, first_row: Row) -> str | None:
-        """The column of whole conversations, unless the rows have a prompt and an answer besides."""
+        """The column of whole conversations, unless the rows make tasks without it."""
 
         def has(names: Iterable[str]) -> bool:
             return any(cell(first_row, name, ...) is not ... for name in names)
@@ -90,8 +90,9 @@ class Columns:
         found = conversation_column(first_row, self.prompt)
         if found not in CONVERSATION_COLUMNS and has([COMPLETION]):
             return None
-        has_own_task = self.answer is None and has(_ANSWER_NAMES) and has({*_PROMPT_NAMES} - {found})
-        return None if has_own_task and not self.prompt else found
+        prompt = self.prompt or next((name for name in _PROMPT_NAMES if has([name])), found)
+        has_own_task = prompt != found and (not self.needs_answer or has([*_ANSWER_NAMES, "answerKey"]))
+        return None if has_own_task else found
 
 
 class TaskMaker:
@@ -113,6 +114,9 @@ class TaskMaker:
         if columns.answer or columns.needs_answer:
             usual = (*_ANSWER_NAMES, "answerKey", self._completion or COMPLETION)
             self._answer = self._required("answer", columns.answer, usual)
+        # Any other column of messages reaches a user's scorer as it is.
+        is_stand_in = not (columns.answer or self._usual(_ANSWER_NAMES))
+        self._answers_by_completion = is_stand_in and self._answer == self._completion
         self._completion = self._completion or conversation_column(self._first, None) or self._answer
         if self._answer in self._inputs:
             raise FatalError(f"args.prompt: shows the model {self._answer!r}, which is the answer's column")
@@ -197,7 +201,7 @@ class TaskMaker:
             options=options,
             right_options=right,
             _paceline_earlier=earlier,
-            completion_column=None if options and self._completion == self._answer else self._completion,
+            completion_column=None if right and self._completion == self._answer else self._completion,
         )
 
     def _prompt(self, row: Row, question: Any, answer: Any, options: Options | None) -> str | list[Message]:
@@ -288,7 +292,7 @@ class TaskMaker:
             return None
         read = cell if self._columns.answer_may_be_empty else filled
         value = read(row, self._answer)
-        if self._answer == self._completion and is_chat(replies := decoded(value)):
+        if self._answers_by_completion and is_chat(replies := decoded(value)):
             value = text_of_reply(replies[-1])
         return self._columns.read_answer(value)
 

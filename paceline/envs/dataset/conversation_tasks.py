@@ -1,5 +1,7 @@
 """Turns rows of whole conversations into tasks. Outside SFT, the last reply is the expected answer."""
 
+from typing import Any
+
 from paceline import Task
 from paceline.envs._shared.core import Message, ToolSchema
 from paceline.envs._shared.formats.base import DataError, Row, Rows, folded
@@ -20,11 +22,16 @@ class ConversationTasks:
 
     def pool(self) -> Pool:
         """Reads every row once, so that a bad one stops the start."""
-        prints = bytearray()
+        columns, prints = self._columns, bytearray()
+        named = [("id", columns.id), ("tools_column", columns.tools)]
+        for argument, name in (*named, *(("report_by", name) for name in columns.report_by)):
+            if name and not any(cell(row, name, ...) is not ... for row in self._rows):
+                raise DataError(f"{self._rows.place(0)}: there is no column {name!r} for args.{argument}")
         for index, row in enumerate(self._rows):
             try:
                 messages = self._messages(row)
                 self._tools(row)
+                self._answer(messages[-1])
                 if medium := medium_in(messages, []):
                     raise ValueError(f"it holds {medium}, but Paceline trains on text only")
             except ValueError as error:
@@ -40,12 +47,16 @@ class ConversationTasks:
         return RowTask(
             id=f"{self._label}-{index + 1}" if is_empty(own_id) else str(own_id),
             prompt=messages[:-1],
-            answer=text_of_reply(messages[-1]),
+            answer=self._answer(messages[-1]),
             info={name: value for name, value in row.items() if folded(name) != folded(self._column)},
             row=row,
             tools=self._tools(row),
             last_reply=messages[-1],
         )
+
+    def _answer(self, reply: Message) -> Any:
+        text = text_of_reply(reply)
+        return text if reply.get("tool_calls") else self._columns.read_answer(text)
 
     def _messages(self, row: Row) -> list[Message]:
         messages = read_conversation(row, self._column)

@@ -24,8 +24,10 @@ def conversation_column(row: Row, named: str | None) -> str | None:
     """The column that holds a conversation through the assistant's last reply, if the row has one."""
     for name in [named] if named else (*COLUMNS, "prompt"):
         items = decoded(cell(row, name))
-        last = items[-1] if isinstance(items, list) and items else None
-        if isinstance(last, dict) and (last.get("role") == "assistant" or "from" in last):
+        if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
+            continue
+        is_sharegpt = any(str(item.get("from")).lower() in _SHAREGPT_ROLES for item in items)
+        if is_sharegpt or items[-1].get("role") == "assistant":
             return name
     return None
 
@@ -74,13 +76,21 @@ def _messages(name: str, items: Any) -> list[Message]:
 
 
 def _without_gaps(message: Message) -> Message:
-    """Parquet gives every message all the keys that any has."""
+    """Parquet gives every message all the keys that any has, and every call all the arguments."""
     kept = {key: value for key, value in message.items() if value is not None}
     if calls := decoded(kept.get("tool_calls")):
         if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
             raise ValueError("a message's tool_calls must be a list of calls")
-        kept["tool_calls"] = calls
+        kept["tool_calls"] = _without_null_keys(calls) if calls is kept["tool_calls"] else calls
+    if kept.get("weight", 1) not in (0, 1):
+        raise ValueError(f"a message's weight must be 0 or 1, not {kept['weight']!r:.60}")
     return kept
+
+
+def _without_null_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
+    return list(map(_without_null_keys, value)) if isinstance(value, list) else value
 
 
 def _from_sharegpt(name: str, items: list[dict[str, Any]]) -> list[Message]:
@@ -95,7 +105,8 @@ def _from_sharegpt(name: str, items: list[dict[str, Any]]) -> list[Message]:
         message: Message = {"role": _SHAREGPT_ROLES[speaker], "content": value, "weight": item.get("weight")}
         if speaker == "function_call":
             calls = _sharegpt_calls(f"{name}[{index}]", value, index)
-            message |= {"content": "", "tool_calls": calls}
+            # As text again, since a null in JSON text is meant.
+            message |= {"content": "", "tool_calls": json.dumps(calls) if isinstance(value, str) else calls}
             unanswered = [call["id"] for call in calls]
         elif message["role"] == "tool":
             message["content"] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -126,9 +126,10 @@ class Dataset(SplitEnv):
 
     async def score(self, episode: Episode) -> float | Score:
         task = episode.task
-        expected = task.last_reply if isinstance(task, RowTask) and self.scorer is None else None
-        if expected and (calls := calls_of_reply(expected)):
-            return float(calls == calls_of_reply(episode.reply.message))
+        expected = task.last_reply if isinstance(task, RowTask) else None
+        # The other scorers compare text, and would find every reply without any to be right.
+        if expected and not isinstance(self._scorer, UserFunction | NoScorer) and expected.get("tool_calls"):
+            return float(calls_of_reply(expected) == calls_of_reply(episode.reply.message))
         candidate: str | None = episode.reply.content.strip()
         if self._pattern:
             text = episode.full_reply if self._pattern_sees_reasoning else episode.reply.content
@@ -183,6 +184,7 @@ class Dataset(SplitEnv):
 
     def _pool(self, rows: Rows, label: str) -> Pool:
         if column := self._columns.conversation_in(rows[0]):
+            self._scorer.check_columns(rows[0])
             return ConversationTasks(rows, label, self._columns, column).pool()
         maker = TaskMaker(rows, label, self._columns)
         self._scorer.check_columns(rows[0])

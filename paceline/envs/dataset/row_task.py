@@ -8,6 +8,7 @@ from paceline.envs._shared.core import Message, ToolSchema, as_messages
 from paceline.envs._shared.formats.base import Row
 from paceline.envs.dataset.conversations import (
     COLUMNS,
+    COMPLETION,
     conversation_column,
     read_conversation,
     with_completion,
@@ -38,11 +39,17 @@ class RowTask(Task):
         prompt = as_messages(self.prompt or [])
         if self.last_reply:
             return [*prompt, self.last_reply], self.tools
-        if not self.completion_column:
-            return prompt, self.tools
-        if conversation_column(self.row, self.completion_column) and self.completion_column in COLUMNS:
-            return read_conversation(self.row, self.completion_column), self.tools
-        return with_completion(prompt, self.row, self.completion_column), self.tools
+        if self.completion_column in COLUMNS and conversation_column(self.row, self.completion_column):
+            messages = read_conversation(self.row, self.completion_column)
+            if prompt[0]["role"] == "system":  # from the config or a column
+                messages = [prompt[0], *messages[messages[0]["role"] == "system" :]]
+            return messages, self.tools
+        if self.completion_column:
+            return with_completion(prompt, self.row, self.completion_column), self.tools
+        if self.options and self.right_options:  # the answer may be an index, which the prompt never shows
+            label = self.options.labels[self.right_options[0]]
+            return with_completion(prompt, {COMPLETION: label}, COMPLETION), self.tools
+        return prompt, self.tools
 
     def paceline_identity(self) -> Any:
         """Rows that ask the same are one task, whatever their other columns."""

@@ -11,7 +11,7 @@ from paceline._core.config.tree import ConfigError
 from tests.renderer.dialogues import TOOLS, answer, call, calling, result, user
 from tests.renderer.stand_ins import load
 from tests.renderer.templates import HERMES
-from tests.support.playing import envs_of, played, write_jsonl
+from tests.support.playing import envs_of, played, tasks_of, write_jsonl
 
 CALL = '\n<tool_call>\n{"name": "tide", "arguments": {"port": "Oslo"}}\n</tool_call>'
 WITH_TOOLS = [user("Tide?"), calling(call("1", port="Oslo")), result("1", "high"), answer("High.")]
@@ -33,6 +33,11 @@ ROWS = {
     "a completion and an answer": ({"prompt": "Tide?", "completion": "High.", "answer": "1"}, ["High."]),
     "messages and an answer": ({"problem": "Tide?", "answer": "1", "messages": WITH_TOOLS[::3]}, ["High."]),
     "messages and a label": ({"messages": WITH_TOOLS[::3], "label": "sea"}, ["High."]),
+    "an option's index": ({"question": "Tide?", "choices": ["low", "high"], "answer": 1}, ["B"]),
+    "messages, an answer and a system": (
+        {"problem": "Tide?", "answer": "1", "messages": WITH_TOOLS[::3], "system": "Go and Sail."},
+        ["High."],
+    ),
     "only an answer": ({"question": "Tide?", "answer": 12}, ["12"]),
 }
 
@@ -77,6 +82,7 @@ async def test_a_row_that_is_too_long_is_dropped_by_name(tmp_path):
         ([{"from": "narrator", "value": "Once."}], "is from 'narrator', none of human"),
         ([SHAREGPT[0], {"from": "function_call", "value": "tide()"}], "must hold a call as JSON"),
         ([user([{"type": "image_url", "image_url": "x"}]), answer("A boat.")], "text only"),
+        ([user("Tide?"), answer("High.", weight=0.5)], "weight must be 0 or 1, not 0.5"),
         ("Tide?", "must be a list of messages"),
     ],
 )
@@ -87,12 +93,13 @@ async def test_a_bad_row_stops_the_start_with_its_line(tmp_path, second, message
             pass
 
 
-async def test_an_eval_expects_the_last_reply(tmp_path):
+@pytest.mark.parametrize("scorer", [{}, {"scorer": "exact"}])
+async def test_an_eval_expects_the_last_reply(tmp_path, scorer):
     rows = [
         {"messages": WITH_TOOLS[:2], "tools": TOOLS},
         {"messages": [user("Sea?"), answer("<think>.</think>Low")]},
     ]
-    async with envs_of(tmp_path, held={"path": write_jsonl(tmp_path / "rows.jsonl", rows)}) as envs:
+    async with envs_of(tmp_path, held={"path": write_jsonl(tmp_path / "rows.jsonl", rows)} | scorer) as envs:
         tries = [(0, CALL), (0, CALL.replace("Oslo", "Rome")), (0, ""), (1, "Low"), (1, "High")]
         rewards = [(await played(envs["eval"], reply, index=index)).reward for index, reply in tries]
     assert rewards == [1, 0, 0, 1, 0]
@@ -105,3 +112,48 @@ async def test_the_held_out_loss_is_never_on_trained_rows(tmp_path, caplog):
         async with envs_of(tmp_path, args | more) as envs:
             assert len(await held_out_samples("mine", envs["train"], most, load(HERMES), 512)) == expected
     assert caplog.text.count("has no held-out loss, since its eval split is trained on too") == 1
+
+
+async def test_a_call_does_not_get_the_arguments_of_other_rows(tmp_path):
+    calls = [call("1", port="Oslo"), call("1", "save", text="x", data={"n": 1})]
+    pd.DataFrame([{"messages": [user("Go."), calling(each)]} for each in calls]).to_parquet(
+        tmp_path / "a.parquet"
+    )
+    async with envs_of(tmp_path, {"path": "a.parquet"}) as envs:
+        assert trained_text(record_of(envs["train"])) == [CALL]
+        assert (await played(envs["train"], CALL)).reward == 1
+
+
+async def test_a_null_in_json_text_is_kept(tmp_path):
+    said = {"from": "function_call", "value": '{"name": "tide", "arguments": {"port": null}}'}
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"conversations": [SHAREGPT[0], said]}])
+    async with envs_of(tmp_path, {"path": path}) as envs:
+        assert trained_text(record_of(envs["train"])) == [CALL.replace('"Oslo"', "null")]
+
+
+TRIP = '[{"from": "Oslo", "to": "Rome"}]'
+
+
+@pytest.mark.parametrize(
+    ("row", "args", "prompt", "expected"),
+    [
+        ({"prompt": "Sea?", "messages": WITH_TOOLS[::3]}, {"scorer": "none"}, "Sea?", None),
+        ({"prompt": "Sea?", "messages": WITH_TOOLS[::3]}, {"scorer": "none", "answer": ""}, "Sea?", None),
+        ({"prompt": TRIP, "answer": "1"}, {}, TRIP, "1"),
+        ({"prompt": "Sea?", "chosen": EARLIER}, {"scorer": "none", "answer": "chosen"}, "Sea?", EARLIER),
+    ],
+)
+async def test_rows_that_made_tasks_before_sft_make_the_same(tmp_path, row, args, prompt, expected):
+    (task,) = (await tasks_of(tmp_path, {"path": write_jsonl(tmp_path / "a.jsonl", [row])} | args))["train"]
+    assert (task.prompt, task.answer) == (prompt, expected)
+
+
+async def test_the_arguments_apply_to_conversations(tmp_path):
+    rows = [{"messages": [user("Tide?"), answer("At noon. #### 12")], "input": "sea", "label": "x"}]
+    args = {"path": write_jsonl(tmp_path / "rows.jsonl", rows), "answer_pattern": "#### (.*)"}
+    async with envs_of(tmp_path, args) as envs:
+        assert envs["train"].tasks[0].answer == "12"
+        assert trained_text(record_of(envs["train"])) == ["At noon. #### 12"]
+    for argument in ("id", "tools_column", "report_by"):
+        with pytest.raises(ConfigError, match=f"no column 'nope' for args.{argument}"):
+            await tasks_of(tmp_path, args | {argument: "nope"})
