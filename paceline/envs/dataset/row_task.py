@@ -9,6 +9,7 @@ from paceline.envs._shared.formats.base import Row
 from paceline.envs.dataset.conversations import (
     COLUMNS,
     COMPLETION,
+    calls_of_reply,
     conversation_column,
     read_conversation,
     with_completion,
@@ -56,4 +57,6 @@ class RowTask(Task):
         return self.prompt, self.tools
 
     def paceline_extra(self) -> Any:
+        if self.last_reply and (calls := calls_of_reply(self.last_reply)):  # an eval expects them
+            return self.tools, calls
         return self.tools or None

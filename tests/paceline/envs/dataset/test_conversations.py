@@ -157,3 +157,12 @@ async def test_the_arguments_apply_to_conversations(tmp_path):
     for argument in ("id", "tools_column", "report_by"):
         with pytest.raises(ConfigError, match=f"no column 'nope' for args.{argument}"):
             await tasks_of(tmp_path, args | {argument: "nope"})
+
+
+async def test_an_eval_that_expects_another_call_is_another_eval(tmp_path):
+    fingerprints = []
+    for port in ("Oslo", "Rome"):
+        path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [user("Go."), calling(call(port=port))]}])
+        async with envs_of(tmp_path, held={"path": path}) as envs:
+            fingerprints.append(envs["eval"].fingerprint)
+    assert not fingerprints[0].has_tasks_of(fingerprints[1])
