@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 PACELINE = [sys.executable, "-P", "-m", "orchestrator.cli"]
-CURRICULUM_TARGET = 0.6
+CURRICULUM_TARGETS = (0.6, 0.8)
 
 
 def lines(run, journal):
@@ -74,12 +74,12 @@ def distill(folder, seed):
 
 
 def curriculum(folder, seed):
-    def reached(run):
-        return next((step for step, score in scores(run).items() if score >= CURRICULUM_TARGET), None)
+    def reached(run, target=CURRICULUM_TARGETS[-1]):
+        return next((step for step, score in scores(run).items() if score >= target), None)
 
-    def episodes(run):
-        counted = [each["episodes"] for each in lines(run, "metrics")][: reached(run)]
-        return f"{'' if reached(run) else 'more than '}{sum(counted)}"
+    def episodes(run, target):
+        counted = [each["episodes"] for each in lines(run, "metrics")][: reached(run, target)]
+        return f"{'' if reached(run, target) else 'more than '}{sum(counted)}"
 
     shipped = Path(__file__).parents[1] / "configs" / "curriculum.toml"
     plain = folder / "plain-order.toml"
@@ -89,8 +89,9 @@ def curriculum(folder, seed):
         train(folder / f"{name}-{seed}", config, seed, "run.steps=90", until=reached)
         for name, config in (("curriculum", shipped), ("plain-order", plain))
     ]
-    return (
-        f"episodes to reach {CURRICULUM_TARGET}: {episodes(runs[0])}; in the plain order {episodes(runs[1])}"
+    return "; ".join(
+        f"episodes to {target}: {episodes(runs[0], target)}, in the plain order {episodes(runs[1], target)}"
+        for target in CURRICULUM_TARGETS
     )
 
 

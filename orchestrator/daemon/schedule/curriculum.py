@@ -17,8 +17,10 @@ from paceline._core.process.user_code import load_named
 from paceline._core.rewards import with_ties_equal
 from paceline._core.seeds import derive_seed
 
-_FLOOR = 0.02
+_FLOOR = 0.005
 """The weight of a task whose rewards were all equal. It may yet come within reach, or be forgotten."""
+_LEAST_FOR_NEW = 0.03
+"""So that new tasks come first while no played one teaches."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,18 @@ TaskSampler = Callable[[TaskHistory, int], int]
 
 
 def middling(history: TaskHistory, seed: int) -> int:
-    """New tasks keep their plain share of the draws. The rest go by the spread of their last rewards."""
+    """Draws by the spread of each task's last rewards. A new task is taken to be like the mean played one."""
     rng = random.Random(seed)
-    if (index := rng.randrange(history.count)) not in history.played:
-        return index
+    if not history.played:
+        return rng.randrange(history.count)
     indices, weights = history._by_spread
-    return rng.choices(indices, cum_weights=weights)[0]
+    of_played = weights[-1]
+    of_new = (history.count - len(indices)) * max(of_played / len(indices), _LEAST_FOR_NEW)
+    if rng.random() * (of_played + of_new) < of_played:
+        return rng.choices(indices, cum_weights=weights)[0]
+    while (index := rng.randrange(history.count)) in history.played:
+        pass
+    return index
 
 
 class Curricula:
