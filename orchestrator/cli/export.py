@@ -1,28 +1,36 @@
-"""`paceline export`: copies a run's newest weights to a Hugging Face folder."""
+"""`paceline export`: copies the weights of one of a run's steps to a Hugging Face folder."""
 
 import shutil
 import subprocess
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 from orchestrator.cli.export_description import describe_adapter, describe_export
+from orchestrator.results.kept import step_is_gone
 from paceline._core.config.tree import ConfigError
 from paceline._core.errors import FatalError
+from paceline._core.hub import model_folder
+from paceline._core.model_description import TEXT_FILES
 from paceline._core.process.children import python_command, raise_descriptor_limit
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.open_files import OpenFiles, copy_file, link_or_copy, open_version
 from paceline._core.runfolder.versions import ADAPTER_FILES, MANIFEST, StoredVersions, newest_version
 
-_Files = dict[str, BinaryIO]
 
+def export_weights(
+    folder: RunFolder, target: Path, adapter: bool = False, *, step: int | None = None, may_link: bool = False
+) -> int:
+    """Exports a step, by default the newest, and returns its number. `target` appears whole or not at all.
 
-def export_weights(folder: RunFolder, target: Path, adapter: bool = False) -> int:
-    """Exports the newest version, and returns its number. `target` appears whole or not at all."""
+    `may_link` is for a folder of our own, whose weights nobody will edit in place.
+    """
+    if adapter and step == 0:
+        raise ConfigError("step 0 is the model before training, so it has no adapter")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists and is not an empty folder; choose another")
     with ExitStack() as stack:
-        whole, sources, patches = _open_newest(folder, stack)
+        whole, sources, patches = _open_step(folder, step, stack)
         version = whole + len(patches)
         if patches:
             sources |= {name: patches[-1][name] for name in ADAPTER_FILES if name in patches[-1]}
@@ -34,7 +42,9 @@ def export_weights(folder: RunFolder, target: Path, adapter: bool = False) -> in
         stack.callback(shutil.rmtree, staging, ignore_errors=True)
         for name, source in sources.items():
             if exported := _exported_name(name, adapter):
-                _copy(source, staging / exported)
+                stays_as_it_is = name.endswith(".safetensors") and not patches
+                transfer = link_or_copy if may_link and stays_as_it_is else copy_file
+                transfer(source, staging / exported)
         if patches and not adapter and (problem := _apply_patches(patches, staging)):
             raise _not_rebuilt(folder, version, whole, problem)
         describe_export(folder, version, staging)
@@ -55,18 +65,12 @@ def _exported_name(name: str, adapter: bool) -> str | None:
     return None if name == MANIFEST or (adapter and ".safetensors" in name) else name
 
 
-def _copy(source: BinaryIO, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with target.open("wb") as copy:
-        shutil.copyfileobj(source, copy, 16 << 20)
-
-
-def _apply_patches(patches: list[_Files], export: Path) -> str | None:
+def _apply_patches(patches: list[OpenFiles], export: Path) -> str | None:
     """Returns what went wrong, if anything."""
     scratch = export / ".patches"
     for number, files in enumerate(patches):
         for name, source in files.items():
-            _copy(source, scratch / str(number) / name)
+            copy_file(source, scratch / str(number) / name)
     # In a process of its own, since the orchestrator never imports torch.
     folders = (scratch / str(number) for number in range(len(patches)))
     command = python_command("paceline._core.models.patches.rebuilding", export, *folders)
@@ -81,28 +85,24 @@ def _not_rebuilt(folder: RunFolder, version: int, whole: int, problem: str) -> F
     return FatalError(f"version {version} cannot be rebuilt from its patches: {problem}.{advice}")
 
 
-def _open_newest(folder: RunFolder, stack: ExitStack) -> tuple[int, _Files, list[_Files]]:
-    """The newest whole version, its files, and those of the patches since.
-
-    They are all opened at once. A live run deletes old versions, but open files stay readable.
-    """
+def _open_step(
+    folder: RunFolder, step: int | None, stack: ExitStack
+) -> tuple[int, OpenFiles, list[OpenFiles]]:
+    """The last whole version up to the step, its files, and those of the patches since."""
     raise_descriptor_limit()
-    while version := (stored := StoredVersions(folder)).newest:
-        whole, chain = stored.newest_whole(version), stored.chain(version)
-        tops = [folder.version(whole), *map(folder.patch, chain.patches)] if chain else []
-        try:
-            opened = [_open_all(top, stack) for top in tops]
-        except FileNotFoundError:
-            if StoredVersions(folder).chain(version) == chain and newest_version(folder) == version:
-                raise
-            continue
-        if opened and all(top.exists() for top in tops):
-            return whole, opened[0], opened[1:]
-        if not chain and newest_version(folder) == version:
-            raise _not_rebuilt(folder, version, whole, "one of them is missing")
+    if step == 0:
+        return 0, _open_base_model(folder, stack), []
+    while version := step or newest_version(folder):
+        if opened := open_version(folder, version, stack):
+            return version - len(opened) + 1, opened[0], opened[1:]
+        if step:
+            raise step_is_gone(folder, step)
+        if (stored := StoredVersions(folder)).newest == version:
+            raise _not_rebuilt(folder, version, stored.newest_whole(version), "one of them is missing")
     raise FatalError(f"{folder.path} has no weights yet: no step has finished")
 
 
-def _open_all(top: Path, stack: ExitStack) -> _Files:
-    paths = (path for path in top.rglob("*") if not path.is_dir())
-    return {str(path.relative_to(top)): stack.enter_context(path.open("rb")) for path in paths}
+def _open_base_model(folder: RunFolder, stack: ExitStack) -> OpenFiles:
+    base = model_folder(folder.identity().model)
+    paths = {path for pattern in (*TEXT_FILES, "*.safetensors") for path in base.glob(pattern)}
+    return {path.name: stack.enter_context(path.open("rb")) for path in paths}

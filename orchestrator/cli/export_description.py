@@ -43,8 +43,9 @@ def describe_export(folder: RunFolder, step: int, export: Path) -> None:
     config = from_toml(resolved) if resolved else None
     if config and (base := cached_folder(config.model.name)):
         copy_named_files(base, export)  # a version of an earlier release lacks them
-    warn_of_misread_model(export)
-    remove_stale_metadata(export)
+    if step:  # step 0 is the base model as it came, which may be quantized
+        warn_of_misread_model(export)
+        remove_stale_metadata(export)
     write_object(export / EXPORT_RECORD, _record(folder, step, config))
     try:
         renderers = _renderers(export, config)

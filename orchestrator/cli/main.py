@@ -16,6 +16,7 @@ from orchestrator.cli.control import existing_run
 from orchestrator.cli.export import export_weights
 from orchestrator.cli.live_settings import change_setting
 from orchestrator.cli.plan import print_plan
+from orchestrator.cli.play import play
 from orchestrator.cli.rollouts import rollouts
 from orchestrator.cli.run import run_all, run_one
 from orchestrator.cli.runner import join_run
@@ -50,6 +51,9 @@ def run(files: Files, assignments: Assignments = None) -> None:
 def evaluate(files: Files, assignments: Assignments = None) -> None:
     """Run the evals only: on the run folder's newest weights, or else on the model."""
     run_all(checked_config(files, assignments, purpose="eval", starts=_ALL_ROLES))
+
+
+app.command()(play)
 
 
 app.command("compare")(compare_evals)

@@ -10,6 +10,7 @@ import msgspec
 
 from paceline._core.adapter_folder import adapter_config, is_adapter
 from paceline._core.addresses import endpoint_url_problem, is_http_url, is_loopback, is_loopback_url
+from paceline._core.config.best import best_problems
 from paceline._core.config.losses import PRESETS, unused_keys
 from paceline._core.config.objectives import objective_problems
 from paceline._core.config.parallel import parallel_problems
@@ -49,6 +50,7 @@ def problems(config: Config, purpose: Purpose) -> list[Problem]:
             *_training(config),
             *_algorithm(config),
             *objective_problems(config),
+            *best_problems(config),
             *trainer_problems(config),
             *_trainer_address(config),
         ]

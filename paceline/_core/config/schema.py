@@ -363,9 +363,11 @@ class LoraConfig(Table, frozen=True, kw_only=True):
 
 class KeepConfig(Table, frozen=True, kw_only=True):
     every: Count = 0
-    """Every step that is a multiple of this stays on disk, with its optimizer state. 0 is off."""
+    """Every step that is a multiple of this [stays on disk](branching.md), with its optimizer state. 0 is
+    off."""
     best: Name | None = None
-    """An eval env's name. The step with its best score stays on disk too."""
+    """An eval env's name, or `ENV:PART` for a part of its reward. The step at which that is highest stays on
+    disk too."""
 
 
 class TrainerConfig(Table, frozen=True, kw_only=True):
@@ -412,7 +414,7 @@ class TrainerConfig(Table, frozen=True, kw_only=True):
     checkpoint_every: Positive = 10
     """Steps between checkpoints. One is also saved at the end and on a stop."""
     keep_checkpoints: Positive = 1
-    """How many of the newest checkpoints stay on disk."""
+    """How many of the newest checkpoints stay on disk, each with its step's weights."""
     keep: KeepConfig = field(default_factory=KeepConfig)
     metrics_host: Name = "127.0.0.1"
     """Where each node's first rank serves `/metrics`."""

@@ -51,6 +51,10 @@ class RunFolder:
         self.arrays = self.path / "token-arrays"
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
+        self.kept = self.path / "kept"
+        self.parent_file = self.path / "parent.json"
+        self.evaluated_file = self.path / "evaluated.json"
+        """In the folder of `paceline eval --on`: the step that it scores."""
         self.logs = self.path / "logs"
         self.live = self.path / "live"
         """Locks and addresses of running processes; of no use afterwards."""
@@ -113,7 +117,7 @@ class RunFolder:
 
     def _create(self, config: Config) -> None:
         ours = [self.weights, self.checkpoints, self.groups]
-        ours += [self.ledger, self.metrics, self.evals, self.status]
+        ours += [self.ledger, self.metrics, self.evals, self.status, self.parent_file]
         taken = [path.name for path in ours if is_there(path)]
         with exclusive_lock(self.lock("create"), patience_s=30):
             if is_there(self.identity_file):
@@ -122,11 +126,15 @@ class RunFolder:
                 raise FatalError(
                     f"{self.path} is not a run folder, but already has {taken[0]}. Choose another run.dir."
                 )
-            identity = Identity(
-                format=1,
-                id=uuid.uuid4().hex[:12],
-                model=config.model.name,
-                seed=config.run.seed,
-                created_at=time.time(),
-            )
-            write_atomically(self.identity_file, msgspec.json.encode(identity))
+            self.write_identity(config)
+
+    def write_identity(self, config: Config, format: int = 1) -> None:
+        """Makes this the folder of a new run. Hold the lock "create" meanwhile."""
+        identity = Identity(
+            format=format,
+            id=uuid.uuid4().hex[:12],
+            model=config.model.name,
+            seed=config.run.seed,
+            created_at=time.time(),
+        )
+        write_atomically(self.identity_file, msgspec.json.encode(identity))

@@ -1,0 +1,35 @@
+"""Makes a model's folder of the weights that `RUN_DIR@N` names, for as long as a command needs it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.cli.export import export_weights
+from orchestrator.results.kept import read_reference, split_reference
+from paceline._core.runfolder.layout import RunFolder
+
+
+@contextlib.contextmanager
+def model_of(reference: str) -> Iterator[Path]:
+    """Yields a Hugging Face folder, which stays whole whatever a live run deletes meanwhile."""
+    folder, step = chosen_weights(reference)
+    with _scratch_beside(folder) as scratch:
+        model = Path(scratch).resolve() / "model"
+        export_weights(folder, model, step=step, may_link=True)
+        yield model
+
+
+def chosen_weights(reference: str) -> tuple[RunFolder, int | None]:
+    """Like `read_reference`, but with None for the newest step, which a live run soon replaces."""
+    folder, step = read_reference(reference)
+    is_newest = step > 0 and split_reference(reference)[1] is None
+    return folder, None if is_newest else step
+
+
+def _scratch_beside(folder: RunFolder) -> tempfile.TemporaryDirectory[str]:
+    """On the run's own disk if we may write there, so that links can stand in for copies."""
+    try:
+        return tempfile.TemporaryDirectory(prefix=".paceline-model-", dir=folder.path.resolve().parent)
+    except OSError:
+        return tempfile.TemporaryDirectory(prefix="paceline-model-")
