@@ -1,9 +1,6 @@
-"""`paceline compare`: finds the evals that `RUN_DIR[:ENV][@VERSION]` names, and prints their differences."""
+"""`paceline compare`: the paired difference between two evals, or a table of many."""
 
-import re
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,37 +8,33 @@ import typer
 
 from orchestrator.cli.arguments import AsJson
 from orchestrator.cli.columns import aligned, span, warning
-from orchestrator.cli.control import existing_run
+from orchestrator.cli.compare_many import print_table
+from orchestrator.cli.eval_choice import EvalChoice, choose
+from orchestrator.cli.figures import figure_tables
+from orchestrator.cli.run_differences import difference_sections
 from orchestrator.results.evals.pairing import Comparison, Side, Unpaired, compare
-from orchestrator.results.evals.results import Result, read_results, scored_evals
+from orchestrator.results.evals.results import Result, read_results
 from orchestrator.results.ledger.lines import EvalLine
-from paceline._core.config.tree import ConfigError, hint
-from paceline._core.runfolder.layout import RunFolder
-
-
-@dataclass(frozen=True)
-class _Choice:
-    text: str
-    folder: RunFolder
-    env: str | None
-    scored: dict[str, dict[int, EvalLine]]
-    """The evals of the chosen env and version only."""
+from paceline._core.config.tree import ConfigError
 
 
 def compare_evals(
-    first: Annotated[str, typer.Argument(metavar="A", help="RUN_DIR, with optional :ENV and @VERSION.")],
-    second: Annotated[
-        str | None, typer.Argument(metavar="[B]", help="Another eval. Without it, A's first and last.")
-    ] = None,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN_DIR...", help="Each with optional :ENV, and @VERSION or @best."),
+    ],
     as_json: AsJson = False,
 ) -> None:
-    """Show the paired difference between two evals, with its interval."""
-    print_comparison(first, second, as_json)
+    """Compare a run's first and last evals, two evals task by task, or many in a table."""
+    if len(names) > 2:
+        print_table(names, as_json)
+    else:
+        print_comparison(names[0], names[1] if len(names) > 1 else None, as_json)
 
 
 def print_comparison(first: str, second: str | None, as_json: bool) -> None:
-    a = _choose(first)
-    b = a if second is None else _choose(second)
+    a = choose(first)
+    b = a if second is None else choose(second)
     pairs = _first_and_last(a) if second is None else _newest_of_each(a, b)
     firsts, seconds = zip(*pairs, strict=True)
     comparisons = _compare_each(read_results(a.folder, firsts), read_results(b.folder, seconds))
@@ -54,6 +47,12 @@ def print_comparison(first: str, second: str | None, as_json: bool) -> None:
     paired = {line.env for pair in pairs for line in pair}
     if not (a.env or b.env) and (left_out := [env for env in a.scored | b.scored if env not in paired]):
         print(f"Left out, with a score on one side only: {', '.join(left_out)}")
+    sections = []
+    for before, after in pairs:
+        sections += figure_tables(_title(before, after), [("A", before), ("B", after)])
+    sections += difference_sections([("A", a.folder), ("B", b.folder)] if second else [(first, a.folder)])
+    for section in sections:
+        print("", *section, sep="\n")
 
 
 def _compare_each(firsts: list[Result], seconds: list[Result]) -> list[Comparison]:
@@ -71,40 +70,14 @@ def _compare_each(firsts: list[Result], seconds: list[Result]) -> list[Compariso
     return comparisons
 
 
-def _choose(text: str) -> _Choice:
-    path, env, version = _parse(text)
-    folder = existing_run(path)
-    if not (scored := scored_evals(folder)):
-        raise ConfigError(f"{path} has no finished eval")
-    if env is not None:
-        if env not in scored:
-            raise ConfigError(f"{path} has no score for {env}{hint(env, scored, 'it has')}")
-        scored = {env: scored[env]}
-    if version is not None:
-        known = sorted({each for lines in scored.values() for each in lines})
-        if version not in known:
-            raise ConfigError(f"{text}: no score at that version, only at {', '.join(map(str, known))}")
-        scored = {name: {version: lines[version]} for name, lines in scored.items() if version in lines}
-    return _Choice(text, folder, env, scored)
-
-
-def _parse(text: str) -> tuple[Path, str | None, int | None]:
-    """Splits `RUN_DIR[:ENV][@VERSION]`. The longest prefix that is a folder wins: it may hold : or @."""
-    ends = [len(text), *reversed([match.start() for match in re.finditer("[:@]", text)])]
-    end = next((end for end in ends if Path(text[:end]).is_dir()), ends[-1])
-    if not (match := re.fullmatch(r"(?::(.+?))?(?:@(\d+))?", text[end:])):
-        raise ConfigError(f"{text}: expected RUN_DIR[:ENV][@VERSION], such as runs/mine:held_out@20")
-    return Path(text[:end]), match[1], None if match[2] is None else int(match[2])
-
-
-def _first_and_last(choice: _Choice) -> list[tuple[EvalLine, EvalLine]]:
+def _first_and_last(choice: EvalChoice) -> list[tuple[EvalLine, EvalLine]]:
     pairs = [(lines[min(lines)], lines[max(lines)]) for lines in choice.scored.values() if len(lines) > 1]
     if not pairs:
         raise ConfigError(f"{choice.text} has no env with scores at two versions. Name a second eval.")
     return pairs
 
 
-def _newest_of_each(a: _Choice, b: _Choice) -> list[tuple[EvalLine, EvalLine]]:
+def _newest_of_each(a: EvalChoice, b: EvalChoice) -> list[tuple[EvalLine, EvalLine]]:
     names = [(env, env) for env in a.scored if env in b.scored]
     if not names and len(a.scored) == len(b.scored) == 1:
         names = list(zip(a.scored, b.scored, strict=True))
@@ -113,7 +86,7 @@ def _newest_of_each(a: _Choice, b: _Choice) -> list[tuple[EvalLine, EvalLine]]:
             f"{a.text} has {', '.join(a.scored)}, and {b.text} has {', '.join(b.scored)}. "
             "Name one of each, as RUN_DIR:ENV."
         )
-    pairs = [(_newest(a.scored[first]), _newest(b.scored[second])) for first, second in names]
+    pairs = [(a.newest(first), b.newest(second)) for first, second in names]
     if a.folder.path.samefile(b.folder.path):
         pairs = [(first, second) for first, second in pairs if first != second]
     if not pairs:
@@ -121,19 +94,14 @@ def _newest_of_each(a: _Choice, b: _Choice) -> list[tuple[EvalLine, EvalLine]]:
     return pairs
 
 
-def _newest(lines: dict[int, EvalLine]) -> EvalLine:
-    return lines[max(lines)]
-
-
 def _describe(comparisons: list[Comparison]) -> list[str]:
     rows = [["A -> B", "A", "B", "B - A", "95% interval", "", "tasks", "better", "worse"]]
     notes = []
     for each in comparisons:
         name = _title(each.a, each.b)
-        is_clear = each.ci95 is not None and not each.ci95[0] <= 0 <= each.ci95[1]
         scores = [f"{each.a.score:.3f}", f"{each.b.score:.3f}", f"{each.difference:+z.3f}"]
         counts = map(str, (each.tasks, each.better, each.worse))
-        rows.append([name, *scores, span(each.ci95, "+"), "*" if is_clear else "", *counts])
+        rows.append([name, *scores, span(each.ci95, "+"), "*" if each.is_clear else "", *counts])
         if each.differs_in:
             notes.append(f"{name}: they differ in {', '.join(each.differs_in)}.")
         notes += [line for text in each.warnings for line in warning(name, text)]

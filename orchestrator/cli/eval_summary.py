@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.cli.columns import aligned, span, warning
+from orchestrator.cli.figures import failure_lines, figure_tables
 from orchestrator.cli.ignored_keys import unread_template_args
 from orchestrator.results.evals.report import Label, Part, Report, report_on
 from orchestrator.results.evals.results import Result, read_results, scored_evals
@@ -50,6 +51,12 @@ def summarize(config: Config) -> str:
         _scores(reports),
         *breakdowns,
         timings,
+        *_figures(reports),
+        *(
+            [f"Failed episodes of {each.env}:", *failure_lines(each.failures)]
+            for each in reports
+            if each.failures
+        ),
         [line for report in reports for text in report.warnings for line in warning(report.env, text)],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)
@@ -75,6 +82,12 @@ def _scores(reports: list[Report]) -> list[str]:
         passed = f"{each.pass_at_k[k]:.3f} @{k}" if k else "-"
         rows.append([each.env, each.score_text, span(each.ci95), passed, *map(str, counts)])
     return aligned(rows)
+
+
+def _figures(reports: list[Report]) -> Iterator[list[str]]:
+    """A table for each env, since each has metrics of its own."""
+    for report in reports:
+        yield from figure_tables("env", [(report.env, report)])
 
 
 def _breakdown(report: Report) -> Iterator[list[str]]:

@@ -12,13 +12,23 @@ from rich.text import Text
 
 from orchestrator.cli.columns import warning
 from orchestrator.cli.eval_summary import summarize
+from orchestrator.cli.figures import failure_lines
+from orchestrator.cli.progress_lines import (
+    describe_eval,
+    describe_losses,
+    describe_score,
+    describe_step,
+    describe_too_long,
+)
 from orchestrator.results.evals.report import warnings_about
 from orchestrator.results.evals.reuse import Notice, notices_file
 from orchestrator.results.ledger.journal import JournalReader
 from orchestrator.results.ledger.lines import EvalLine, StepLine
+from orchestrator.results.ledger.reading import all_groups
 from orchestrator.results.status import State, Status, recorded_status
 from orchestrator.results.timing import timing_line
 from paceline._core.config.schema import Config
+from paceline._core.errors import FatalError
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import newest_version, newest_whole_folder
 
@@ -78,13 +88,13 @@ class ProgressView:
         for line in sorted(lines, key=lambda line: line.elapsed_s):
             if isinstance(line, StepLine):
                 self._bar.update(self._task, completed=line.step)
-                self.say(_describe_step(line, self._config.run.steps))
+                self.say(describe_step(line, self._config.run.steps))
                 self._show_pace(line)
                 self._warn_if_nothing_trains(line)
                 self._warn_of_branches(line)
             else:
                 self._scores[line.env].append(line)
-                self.say(_describe_eval(line))
+                self.say(describe_eval(line))
         status = recorded_status(self._folder)
         waiting = f", waiting for {status.waiting_for}" if status.waiting_for else ""
         if status.state == "stalled" and status.waiting_for != self._status.waiting_for:
@@ -143,6 +153,7 @@ class ProgressView:
         else:
             self.say(f"Done after step {version}." if self._config.train.envs else "Done.")
         if self._config.train.envs:
+            self._show_losses()
             self._show_curves()
         elif ending == "done":
             self.say(f"\n{summarize(self._config)}")
@@ -153,14 +164,28 @@ class ProgressView:
                 self.say(f"Weights: {self._folder.version(version)}")
             self.say(f"To keep a copy: paceline export {shlex.quote(str(self._folder.path))} OUT_DIR")
 
+    def _show_losses(self) -> None:
+        """For SFT and distillation, which may have no reward to show."""
+        if not any(env.objective == "sft" or env.teacher for env in self._config.train.envs.values()):
+            return
+        steps = JournalReader(self._folder.metrics, StepLine).new_lines()
+        for text in describe_losses(steps):
+            self.say(text)
+        if any("too_long" in line.groups for line in steps):
+            with contextlib.suppress(FatalError):  # the run has ended well, whatever the ledger says now
+                too_long = [group for group in all_groups(self._folder) if group.reason == "too_long"]
+                self.say(describe_too_long(too_long, self._config.model.max_length))
+
     def _show_curves(self) -> None:
         for env, lines in self._scores.items():
             ends = [lines[0], lines[-1]] if len(lines) > 1 else lines
-            self.say(f"{env}: " + " -> ".join(map(_describe_score, ends)))
+            self.say(f"{env}: " + " -> ".join(map(describe_score, ends)))
             if timing := lines[-1].timing:
                 self.say(f"  {timing_line(timing)}")
             for text in warnings_about(lines[-1]):
                 self.say("\n".join(warning(env, text)))
+            for text in failure_lines(lines[-1].failures):
+                self.say(text)
 
 
 @contextlib.contextmanager
@@ -171,39 +196,3 @@ def progress_view(config: Config) -> Iterator[ProgressView]:
     bar = _Bar(*columns, console=Console(), transient=True, refresh_per_second=4)
     with bar if sys.stdout.isatty() else contextlib.nullcontext():
         yield ProgressView(config, bar)
-
-
-def _describe_step(line: StepLine, steps: int) -> str:
-    return (
-        f"step {line.step:>{len(str(steps))}}/{steps}  "
-        f"reward {_number(line.reward)}  loss {_number(line.loss):>6}  "
-        f"groups trained {line.groups.get('trained', 0)}/{sum(line.groups.values())}  {line.elapsed_s:.0f} s"
-        + "".join(f"  {reason} {count}" for reason, count in line.groups.items() if reason != "trained")
-        + (f"  truncated episodes {line.truncated}" if line.truncated else "")
-        + _describe_faults(line)
-    )
-
-
-def _describe_score(line: EvalLine) -> str:
-    failures = f" ({line.errors} of {line.episodes} episodes failed)" if line.errors else ""
-    return f"{line.score_text} at step {line.version}{failures}"
-
-
-def _describe_eval(line: EvalLine) -> str:
-    interval = "95%: {:.3f} to {:.3f}; ".format(*line.ci95) if line.ci95 else ""
-    malformed = f", {line.malformed_tool_calls} malformed calls" if line.malformed_tool_calls else ""
-    return (
-        f"eval {line.env} at step {line.version}: {line.score_text} ({interval}"
-        f"{line.episodes} episodes, {line.truncated} truncated{malformed}){_describe_faults(line)}"
-    )
-
-
-def _describe_faults(line: StepLine | EvalLine) -> str:
-    first_error = (line.first_error or "dropped").splitlines()[0][:200]
-    return f"\n  {line.errors} of {line.episodes} episodes failed: {first_error}" if line.errors else ""
-
-
-def _number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.3f}" if abs(value) < 1e9 else f"{value:.3e}"

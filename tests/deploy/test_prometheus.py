@@ -73,7 +73,8 @@ def test_promtool_passes_the_rules(arguments):
 
 def test_prometheus_finds_every_role_and_every_query_has_data(tmp_path, tiny_model):
     settings = ("run.steps=100000", "inference.weights=broadcast", "train.envs.low.args.think_s=0.3")
-    with Run(tmp_path, tiny_model, *settings) as run:
+    gives_a_metric = "train.advantage.length_penalty={free_tokens=1, full_tokens=100}"
+    with Run(tmp_path, tiny_model, *settings, gives_a_metric) as run:
         run.start()
         url = wait_until(lambda: current_status(run.folder).url)
         with prometheus(tmp_path / "prometheus", url) as ask:

@@ -34,6 +34,14 @@ groups:
           summary: "{{ $labels.run }} lacks {{ $value }} of its workers"
           action: "`paceline status RUN_DIR` gives each worker's fault. Read its log, and check its GPU."
 
+      - alert: PacelineTeacherDown
+        expr: max by (run) (paceline_groups_waiting_for_teacher) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} groups of {{ $labels.run }} wait for their teacher"
+          action: "`paceline status RUN_DIR` gives its fault. Bring the teacher back; the groups wait, and none is lost."
+
       - alert: PacelineRestarting
         expr: sum by (run, role) (increase(paceline_restarts_total[30m])) > 2.5
         labels: {severity: warning}

@@ -111,3 +111,12 @@ tests:
       - expr: count by (alertname, run) (ALERTS{alertstate="firing"})
         eval_time: 20m
         exp_samples: [{labels: '{alertname="PacelineRunnerBlocked", run="bad"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'paceline_groups_waiting_for_teacher{run="bad"}', values: "4x20"}
+      - {series: 'paceline_groups_waiting_for_teacher{run="restarted"}', values: "0x14 4x5"}
+    promql_expr_test:
+      - expr: count by (alertname, run) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="PacelineTeacherDown", run="bad"}', value: 1}]

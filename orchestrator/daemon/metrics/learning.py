@@ -7,13 +7,14 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from orchestrator.daemon.metrics.env_figures import EnvGauges, or_nan
 from orchestrator.results.ledger.journal import JournalReader
 from orchestrator.results.ledger.lines import EvalLine, StepLine
 from orchestrator.results.wall_time import Bottleneck
 from paceline._core.config.schema import Config
 from paceline._core.runfolder.layout import RunFolder
 
-_OUTCOMES = ("trained", "no_signal", "errors", "judge", "crashes", "non_finite")
+_OUTCOMES = ("trained", "no_signal", "errors", "judge", "crashes", "non_finite", "too_long")
 _BOTTLENECKS = get_args(Bottleneck)
 _STAGES = (*_BOTTLENECKS, "idle")
 _STEP_GAUGES = {
@@ -24,6 +25,8 @@ _STEP_GAUGES = {
     "mismatch": ("mismatch", "KL estimate between sampler and trainer"),
     "rerouted_share": ("rerouted_share", "Share of tokens that router replay sent to other experts"),
     "entropy": ("entropy", "Mean entropy of the trained tokens"),
+    "sft_loss": ("sft_loss", "Mean loss of the demonstrations' tokens"),
+    "teacher_kl": ("teacher_kl", "KL estimate from the policy to its teacher"),
     "clipped_share": ("clipped_share", "Share of tokens that the loss clipped or masked"),
     "tokens_per_s": ("tokens_per_s", "Sample tokens per second of the trainer's time"),
     "mfu": ("mfu", "Share of the GPUs' peak arithmetic"),
@@ -52,6 +55,9 @@ class LearningMetrics:
         self._groups = counter("groups", "Training groups in finished steps", ["outcome"])
         self._wall = counter("step_wall_seconds", "Where finished steps' wall time went", ["stage"])
         self._rewards = gauge("env_reward", "Mean reward in the last step that had the env", ["env"])
+        self._tasks = gauge("env_tasks", "Groups by their rewards, in that step", ["env", "outcome"])
+        self._held_out = gauge("held_out_loss", "An SFT env's newest loss on its held-out tasks", ["env"])
+        self._envs = EnvGauges(registry)
         self._bottleneck = gauge(
             "step_bottleneck", "1 for the stage that the last steps waited for most", ["stage"]
         )
@@ -77,16 +83,27 @@ class LearningMetrics:
     def show(self, steps: Iterable[StepLine], evals: Iterable[EvalLine]) -> None:
         for step in steps:
             for field, gauge in self._by_field.items():
-                gauge.set(_or_nan(getattr(step, field)))
+                gauge.set(or_nan(getattr(step, field)))
             for stage in _BOTTLENECKS:
                 self._bottleneck.labels(stage).set(step.bottleneck == stage)
-            for env in step.reward_by_env.keys() & self._config.train.envs.keys():
-                self._rewards.labels(env).set(_or_nan(step.reward_by_env[env]))
+            self._show_envs(step)
         for line in evals:
             if line.env in self._config.eval.envs:
+                self._envs.show("eval", line.env, line)
                 low, high = line.ci95 or (None, None)
                 for gauge, value in zip(self._evals, (line.score, low, high, line.version), strict=True):
-                    gauge.labels(line.env).set(_or_nan(value))
+                    gauge.labels(line.env).set(or_nan(value))
+
+    def _show_envs(self, step: StepLine) -> None:
+        for env in self._config.train.envs:
+            if env in step.reward_by_env:
+                self._rewards.labels(env).set(or_nan(step.reward_by_env[env]))
+            if env in step.held_out_loss:
+                self._held_out.labels(env).set(or_nan(step.held_out_loss[env]))
+            if figures := step.envs.get(env):
+                self._envs.show("train", env, figures)
+                for outcome, groups in figures.tasks.items():
+                    self._tasks.labels(env, outcome).set(groups)
 
     def count(self, step: StepLine) -> None:
         for outcome, groups in step.groups.items():
@@ -94,7 +111,3 @@ class LearningMetrics:
         if step.wall:
             for stage in _STAGES:
                 self._wall.labels(stage).inc(getattr(step.wall, f"{stage}_s"))
-
-
-def _or_nan(value: float | None) -> float:
-    return math.nan if value is None else value

@@ -38,6 +38,11 @@ class Comparison(msgspec.Struct, kw_only=True):
     differs_in: list[str]
     warnings: list[str]
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether the interval leaves out 0."""
+        return self.ci95 is not None and not self.ci95[0] <= 0 <= self.ci95[1]
+
 
 def compare(a: Result, b: Result) -> Comparison:
     for name, result in (("A", a), ("B", b)):

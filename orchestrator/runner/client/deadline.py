@@ -5,7 +5,7 @@ import time
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 from paceline._core.process.loop_time import loop_clock, stop_clock
 
@@ -15,6 +15,9 @@ FaultCheck = Callable[[], Awaitable[float]]
 
 class EpisodeDeadline:
     """A time limit that does not run while its episode waits for a worker, or another blocks the loop."""
+
+    are_lifted: ClassVar[bool] = False
+    """Whether no deadline of this process expires any more, since a person is stepping through its code."""
 
     def __init__(self) -> None:
         self.expired = False
@@ -124,6 +127,8 @@ class EpisodeDeadline:
 
     def _on_timer(self) -> None:
         self._timer = None
+        if self.are_lifted:
+            return
         if self._pauses or self.left_s > 0:  # not all of the time since it was set has counted
             self._start_or_stop()
             return
@@ -146,6 +151,6 @@ class EpisodeDeadline:
         self._start_or_stop()
 
     def _expire(self) -> None:
-        if self._timeout:
+        if self._timeout and not self.are_lifted:
             self.expired, self._expired_at = True, self._clock.usable_time()
             self._timeout.reschedule(asyncio.get_running_loop().time())

@@ -59,6 +59,15 @@ class ChatClient(Protocol):
         """The length of the prompt that `answer` would send."""
 
 
+class ChatWatcher(Protocol):
+    """Is shown a session's chats as they happen."""
+
+    def asked(self, messages: Sequence[Message], tools: list[ToolSchema] | None) -> None:
+        """Comes before any check, so the messages may be invalid."""
+
+    def answered(self, messages: Sequence[Message], turn: Turn) -> None: ...
+
+
 class GatewayReply(NamedTuple):
     """A reply, with what the agent had asked of it."""
 
@@ -97,6 +106,7 @@ class Session:
         self.model_s = 0.0
         """Wall time spent waiting for replies, so concurrent chats count once."""
         self.base_url = self.api_key = ""
+        self.watcher: ChatWatcher | None = None
         self._chat_client, self._seed = chat_client, seed
         self._hook: Hook = "play"
         self._on_reply: OnReply | None = None
@@ -194,8 +204,7 @@ class Session:
         if isinstance(train, str):
             raise ValueError(f"chat: train must be True or False, not {train!r:.60}")
         role = None if role is None else read_name(role, "a role's name")
-        index = await self.take_turn(messages, tools, override, train=bool(train))
-        self.turns[index].role = role
+        await self.take_turn(messages, tools, override, train=bool(train), role=role)
         return self.reply
 
     async def take_turn(
@@ -207,10 +216,13 @@ class Session:
         train: bool = True,
         seed: int | None = None,
         tool_choice: ToolChoice = AUTO,
+        role: str | None = None,
     ) -> int:
         """Ask the model, record the turn, and return its index in `turns`."""
         if self._is_over or (self.limit and self.limit.stop == "turns"):
             await asyncio.sleep(0.1)  # or a retry loop would spin, and block every other episode
+        if self.watcher:
+            self.watcher.asked(messages, tools)
         self._check_may_chat()
         started, earlier_limit, earlier_refusal = time.perf_counter(), self.limit, self.refusal
         hook, on_reply = self._hook, self._on_reply
@@ -227,7 +239,7 @@ class Session:
         turn = await self._answer(messages, tools, options)
 
         now = time.perf_counter()
-        turn.trained, turn.hook, turn.model_s = trained, hook, now - started
+        turn.trained, turn.hook, turn.role, turn.model_s = trained, hook, role, now - started
         self.model_s += now - max(started, self._last_reply_at)
         self._last_reply_at = now
         self._env_since = None if self._in_flight else now
@@ -241,6 +253,8 @@ class Session:
         self.limit = None if self.limit is earlier_limit else self.limit
         self.refusal = None if self.refusal is earlier_refusal else self.refusal
         self.turns.append(turn)
+        if self.watcher:
+            self.watcher.answered(asked, turn)
         if on_reply:
             on_reply(asked, tools, turn.reply)
         return len(self.turns) - 1

@@ -143,6 +143,36 @@ async def test_released_names_stay_and_gauges_outlast_a_restart(config):
     assert (live["steps_queued",], again["restarts_total", "orchestrator"]) == (2, 1)
 
 
+async def test_an_envs_own_metrics_are_shown_and_cannot_add_series_without_end(config):
+    def plan(step):
+        own = {"a part": step, "b" * 101: 1} | {f"task {step}.{n}": 1 for n in range(50)}
+        episodes = [EpisodeRecord(reward=n, metrics=dict(own), role_rewards={"pro": n}) for n in (0, 1)]
+        summary = summarize_group(GroupRecord(episodes=episodes), "eval", config)
+        group = Group(id=1, split="train", env="a", draw=0, task_index=0, size=2, version=0, summary=summary)
+        result = StepResult(teacher_kl=0.5, held_out_loss={"a": 2.0} if step == 1 else {})
+        return Plan(
+            steps=[step_line(step, result, [group], 1)], evals=[eval_line("a", step, None, [group], 1)]
+        )
+
+    async with watched(config) as (metrics, scrape):
+        metrics.count_plan(plan(1))
+        first = await scrape()
+        metrics.count_plan(plan(2))
+        second = await scrape()
+    assert first.keys() == second.keys() and sum(key[0] == "env_metric" for key in second) == 2 * 32
+    expected = {
+        ("env_metric", "a", "a part", "train"): 2,
+        ("env_metric", "a", "a part", "eval"): 2,
+        ("env_names_left_out", "a", "train"): 51,
+        ("env_role_reward", "a", "pro", "train"): 0.5,
+        ("env_tasks", "a", "mixed"): 1,
+        ("held_out_loss", "a"): 2,
+        ("step_teacher_kl",): 0.5,
+    }
+    assert {key: second[key] for key in expected} == expected
+    assert math.isnan(second["env_metric", "a", "task 1.0", "train"])
+
+
 async def test_a_disk_that_hangs_or_fails_leaves_the_last_answers(config, monkeypatch):
     mended, readers = threading.Event(), []
 

@@ -24,7 +24,7 @@ from orchestrator.results.ledger.group import Group
 from paceline._core.config.resolved import to_toml
 from paceline._core.config.schema import Config
 from paceline._core.config.tree import ConfigError
-from paceline._core.records import GroupSummary, Timing
+from paceline._core.records import GroupSummary, Tally, Timing
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import StepResult
 from tests.support.runs import is_alive
@@ -236,3 +236,26 @@ def _leveldb_records(data):
             yield record
             record = b""
         at += left if (left := -at % block) < 7 else 0
+
+
+def test_rows_have_each_envs_figures_under_a_bounded_count_of_names(tmp_path):
+    folder = Journals(tmp_path).folder
+    for step in (1, 2):
+        own = {name: Tally(step, 1) for name in ("part", *(f"task {step}.{n}" for n in range(80)))}
+        summary = GroupSummary(rewards=[1], metrics=own, turns=Tally(3, 1), stops={"done": 1})
+        groups = [
+            Group(id=1, split="train", env="a", draw=0, task_index=0, size=1, version=0, summary=summary)
+        ]
+        result = StepResult(sft_loss=0.5, held_out_loss={"a": 2.0})
+        journal.append(folder.metrics, [step_line(step, result, groups, step)])
+    journal.append(folder.evals, [eval_line("held", 2, None, groups, 3)])
+    numbers = {name: value for row in Rows(folder).new() for name, value in row.numbers.items()}
+    expected = {
+        "envs/a/metrics/part": 2,
+        "envs/a/turns": 3,
+        "envs/a/stops/length": 0,
+        "envs/a/tasks/solved": 1,
+    }
+    expected |= {"train/sft_loss": 0.5, "held_out_loss/a": 2, "eval/held/metrics/part": 2}
+    assert expected.items() <= numbers.items()
+    assert sum(name.startswith("envs/a/metrics/") for name in numbers) == 100
