@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from paceline._core.process.background import BackgroundJob
 from paceline._core.process.heartbeat import note_progress
 from paceline._core.runfolder import files
+from paceline._core.runfolder.kept_steps import remove_old_checkpoints
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.settings import recorded_config
 from paceline._core.runfolder.versions import newest_checkpoint
@@ -103,6 +104,7 @@ class Checkpoints(BackgroundJob):
         """Returns once the state is copied to host memory."""
         self.wait()
         staging = files.staging_folder(self._folder.checkpoint(step))
+        staging.mkdir(parents=True, exist_ok=True)  # from now on, the orchestrator spares this step's version
         # Copying ahead would open a CUDA context on the first GPU, from every rank.
         writer = uncached_writer(staging, per_thread_copy_ahead=0)
         writing: Any = dcp.async_save(
@@ -119,8 +121,7 @@ class Checkpoints(BackgroundJob):
         if self._ranks.is_first:
             files.commit_folder(self._folder.checkpoint(step))
             keep = self._keep if step > self._replay_until else self._keep_in_replay
-            for older in files.numbered_folders(self._folder.checkpoints)[:-keep]:
-                files.remove_folder(self._folder.checkpoint(older))
+            remove_old_checkpoints(self._folder, keep)
 
     def _set_aside(self, step: int) -> None:
         path = self._folder.checkpoint(step)

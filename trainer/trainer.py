@@ -28,6 +28,7 @@ from paceline._core.runfolder.versions import newest_checkpoint, newest_version
 from trainer.balancing import MicroBatches
 from trainer.checkpoints import Checkpoints
 from trainer.earlier_loss import runnable_settings
+from trainer.keeping import Keeper
 from trainer.learner import Learner
 from trainer.learning_rate import learning_rate
 from trainer.metrics import TrainerMetrics
@@ -68,6 +69,7 @@ class Trainer:
             remove_partial_folders(folder.checkpoints)
         self._replay_until = int(ranks.broadcast(b"%d" % newest_version(folder)))
         self._checkpoints = Checkpoints(folder, ranks, config.trainer.keep_checkpoints, self._replay_until)
+        self._keeper = Keeper(folder, ranks, self._replay_until)
         self._step = self._saved_step = self._checkpoints.newest_intact()
         history = History.planned(folder, config, self._replay_until + 1).encode() if ranks.is_first else b""
         self._history = History.decode(ranks.broadcast(history))
@@ -143,12 +145,16 @@ class Trainer:
             if self._stop.is_set():  # a step's last rounds may take longer than a grace period
                 command = SaveAndExit()
             elif isinstance(command, EndOfStep) and command.lr is None:
-                live = with_changes(config, self._receiver.steering.changes)
-                command.lr = learning_rate(live.trainer, self._step + 1, config.run.steps)
+                command.lr = learning_rate(self._live_config.trainer, self._step + 1, config.run.steps)
             ranks.broadcast(msgspec.msgpack.encode(command))
             yield command
             self._commanded_at = time.monotonic()
             self._heartbeat.beat()
+
+    @property
+    def _live_config(self) -> Config:
+        """With what `paceline set` has changed, of which only the first rank hears."""
+        return with_changes(self._config, self._receiver.steering.changes if self._receiver else ())
 
     def _interruption(self) -> Interruption | None:
         self._heartbeat.beat()
@@ -178,9 +184,11 @@ class Trainer:
         self._metrics.count_step(self._step, result)
         if self._step == self._replay_until + 1 and self._ranks.is_first:
             self._history.record(self._folder)
+        is_kept = self._keeper.keeps(self._step, self._live_config)
         if self._step > self._replay_until:
             self._publisher.publish(self._step, result)
-        if self._step % config.trainer.checkpoint_every == 0 and self._step < config.run.steps:
+        is_due = is_kept or self._step % config.trainer.checkpoint_every == 0
+        if is_due and self._step < config.run.steps:
             self._save(self._checkpoints.save_in_background)
         if config.eval.due_at(self._step):
             self._publish_whole()

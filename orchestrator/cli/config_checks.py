@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from orchestrator.cli.ignored_keys import ignored_key_notes
 from orchestrator.cli.machine_checks import machine_problems
@@ -18,6 +19,8 @@ from paceline._core.config.schema import Config
 from paceline._core.hub import ModelNotFound, model_folder
 from paceline._core.runfolder.settings import with_value
 
+ALL_ROLES = ("worker", "trainer")
+
 
 def checked_config(
     files: Sequence[str],
@@ -30,6 +33,8 @@ def checked_config(
     starts: Collection[str] = (),
     for_slurm: bool = False,
     tries_tasks: bool = False,
+    defaults: Mapping[str, Any] = {},
+    settings: Mapping[str, Any] = {},
 ) -> Config:
     """Nothing is downloaded for a config that has a mistake. `starts` names the roles for this machine."""
 
@@ -41,7 +46,14 @@ def checked_config(
             needed["worker"] &= config.inference.workers > 0
         yield from machine_problems(config, [role for role in starts if needed.get(role)])
 
-    parsed = parse_config(files, assignments or (), purpose=purpose, needs_model=needs_model)
+    parsed = parse_config(
+        files,
+        assignments or (),
+        purpose=purpose,
+        needs_model=needs_model,
+        defaults=defaults,
+        settings=settings,
+    )
     config = parsed.checked(on_this_machine)
     is_runner = "runner" in starts
     plays_here = is_runner or config.orchestrator.runners > 0

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import control
-from orchestrator.cli.arguments import AsJson, Assignments, Files, RunDir
+from orchestrator.cli import control, evaluating
+from orchestrator.cli.arguments import AsJson, Assignments, Files, FilesOrFolder, On, RunDir
 from orchestrator.cli.compare import compare_evals
 from orchestrator.cli.config_checks import checked_config
 from orchestrator.cli.control import existing_run
@@ -22,9 +22,11 @@ from orchestrator.cli.run import run_all, run_one
 from orchestrator.cli.runner import join_run
 from orchestrator.cli.serve import serve_model
 from orchestrator.cli.status import print_status
+from orchestrator.cli.training import prepare_training
 from orchestrator.cli.view import view
 from orchestrator.cluster.slurm.script import batch_script
 from orchestrator.cluster.slurm.submitting import require_slurm, submit
+from orchestrator.results.kept import read_reference, split_reference
 from paceline._core.config.loading import NO_MODEL
 from paceline._core.config.resolved import to_toml
 from paceline._core.config.tree import ConfigError
@@ -37,20 +39,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_ALL_ROLES = ("worker", "trainer")
 _ONE_ROLE = "One role, for a cluster's own supervisor"
 
 
 @app.command()
-def run(files: Files, assignments: Assignments = None) -> None:
+def run(
+    files: FilesOrFolder = None,
+    assignments: Assignments = None,
+    parent: Annotated[
+        str | None,
+        typer.Option("--from", metavar="RUN_DIR@N", help="Branch from this step, or @best, into run.dir."),
+    ] = None,
+) -> None:
     """Start every process and train. On an existing run folder, resume."""
-    run_all(checked_config(files, assignments, purpose="train", starts=_ALL_ROLES))
+    config, lines = prepare_training(files or (), assignments or (), parent)
+    for line in lines:
+        print(line, flush=True)
+    run_all(config)
 
 
 @app.command("eval")
-def evaluate(files: Files, assignments: Assignments = None) -> None:
-    """Run the evals only: on the run folder's newest weights, or else on the model."""
-    run_all(checked_config(files, assignments, purpose="eval", starts=_ALL_ROLES))
+def evaluate(files: FilesOrFolder = None, assignments: Assignments = None, on: On = None) -> None:
+    """Run the evals only: on the weights that --on names, or the run folder's newest, or the model."""
+    evaluating.evaluate(files or (), assignments or (), on)
 
 
 app.command()(play)
@@ -60,9 +71,9 @@ app.command("compare")(compare_evals)
 
 
 @app.command()
-def serve(files: Files, assignments: Assignments = None) -> None:
-    """Serve model.name, which may be an export, as an OpenAI-compatible endpoint."""
-    serve_model(checked_config(files, assignments, purpose="serve", starts=_ALL_ROLES))
+def serve(files: FilesOrFolder = None, assignments: Assignments = None, on: On = None) -> None:
+    """Serve a model, an export or a run's step as an OpenAI-compatible endpoint."""
+    serve_model(files or (), assignments or (), on)
 
 
 @app.command()
@@ -111,7 +122,7 @@ def slurm(
 
 @app.command()
 def status(run_dir: RunDir, as_json: AsJson = False) -> None:
-    """Show a run's state and processes."""
+    """Show a run's state, kept steps and processes."""
     print_status(existing_run(run_dir), as_json)
 
 
@@ -153,14 +164,18 @@ app.command()(view)
 
 @app.command()
 def export(
-    run_dir: RunDir,
+    weights: Annotated[
+        str, typer.Argument(metavar="RUN_DIR[@N]", help="A run's newest weights, step N's, or @best.")
+    ],
     out_dir: Annotated[Path, typer.Argument(metavar="OUT_DIR")],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write the LoRA adapter, for peft, in place of the weights.")
     ] = False,
 ) -> None:
-    """Write the newest published weights as a Hugging Face folder."""
-    version = export_weights(existing_run(run_dir), out_dir, adapter)
+    """Write a step's weights as a Hugging Face folder."""
+    folder, step = read_reference(weights)
+    is_newest = split_reference(weights)[1] is None  # of a live run, it may be a later one by now
+    version = export_weights(folder, out_dir, adapter, step=None if is_newest else step)
     print(f"Exported version {version} to {out_dir}")
 
 

@@ -123,15 +123,20 @@ def _keeping_state_if_idle(folder: RunFolder, has_all_roles: bool) -> Iterator[N
         restore()
 
 
-@contextmanager
-def claimed(config: Config, roles: Collection[str]) -> Iterator[tuple[Path, list[int]]]:
-    """Claims the run folder and previews a resume. Yields the children's config file and the roles' locks."""
+def claim_folder(config: Config) -> RunFolder:
     folder = RunFolder(config.run.dir)
     try:
         folder.claim(config)
         check_model(folder, config)
     except (FatalError, OSError) as error:
         raise ConfigError(f"run.dir: {error}") from None
+    return folder
+
+
+@contextmanager
+def claimed(config: Config, roles: Collection[str]) -> Iterator[tuple[Path, list[int]]]:
+    """Claims the run folder and previews a resume. Yields the children's config file and the roles' locks."""
+    folder = claim_folder(config)
     with role_locks(folder, roles) as locks, ExitStack() as stack:
         if "orchestrator" in roles:
             record.record_if_trained(folder)  # the last command may have been killed before it could

@@ -4,10 +4,13 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from orchestrator.cli.export import export_weights
 from orchestrator.results.kept import read_reference, split_reference
+from paceline._core.config.resolved import as_plain
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.settings import recorded_config
 
 
 @contextlib.contextmanager
@@ -25,6 +28,13 @@ def chosen_weights(reference: str) -> tuple[RunFolder, int | None]:
     folder, step = read_reference(reference)
     is_newest = step > 0 and split_reference(reference)[1] is None
     return folder, None if is_newest else step
+
+
+def inherited_settings(folder: RunFolder) -> dict[str, Any]:
+    """How a run's weights were prompted and computed. A config that is used with them starts from this."""
+    if not (config := recorded_config(folder)):
+        return {}
+    return {"model": {"dtype": config.model.dtype}, "renderer": as_plain(config.renderer)}
 
 
 def _scratch_beside(folder: RunFolder) -> tempfile.TemporaryDirectory[str]:

@@ -16,6 +16,7 @@ from orchestrator.daemon.joined_runners import JoinedRunners
 from orchestrator.daemon.local_runners import LocalRunners
 from orchestrator.daemon.metrics.exporter import MetricsExporter
 from orchestrator.daemon.planning import Planning
+from orchestrator.daemon.pruning import Pruner
 from orchestrator.daemon.routes import application
 from orchestrator.daemon.run_store import RunStore
 from orchestrator.daemon.runner_pool import RunnerPool
@@ -42,7 +43,7 @@ from paceline._core.runfolder.registry import register
 from paceline._core.runfolder.requests import Requests, latest_stop, read_requests
 from paceline._core.runfolder.settings import with_changes
 from paceline._core.runfolder.token import token_for
-from paceline._core.runfolder.versions import newest_checkpoint, remove_old_versions
+from paceline._core.runfolder.versions import newest_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ T = TypeVar("T")
 
 _TICK_S = 0.25
 _READ_REQUESTS_EVERY_S = 0.4
+_TRAINERS_KEYS = (("trainer", "lr"), ("eval", "every"))
 
 
 class Daemon:
@@ -64,6 +66,7 @@ class Daemon:
         self._http = http_session()
         self._store = RunStore(folder)
         self._cleanup = BackgroundJob()  # a large version may take minutes to delete
+        self._pruner = Pruner(config, folder)
         self._metrics = MetricsExporter(config, folder, lambda: self._fleet.workers)
         self._trackers = TrackerPool(config, config_file)
         self._fleet: Fleet = Fleet(
@@ -112,6 +115,7 @@ class Daemon:
                 tasks = [group.create_task(part.run()) for part in parts]
                 tasks.append(group.create_task(self._local_runners.run(has_trained=step > 0)))
                 final_state = await self._loop()
+                self._start_pruning()  # the last checkpoint has freed the version of an earlier one
                 was_asked_to_stop = await asyncio.to_thread(latest_stop, self._folder) != earlier_stop
                 await self._joined_runners.dismiss(is_final=final_state == "done" or was_asked_to_stop)
                 for task in tasks:
@@ -173,14 +177,14 @@ class Daemon:
             self._requests = await asyncio.to_thread(read_requests, self._folder)
             await asyncio.to_thread(self._teachers.look)
             self._next_read = time.monotonic() + _READ_REQUESTS_EVERY_S
-            for_trainer = [change for change in self._requests.changes if change.key[0] == "trainer"]
+            for_trainer = [change for change in self._requests.changes if change.key in _TRAINERS_KEYS]
             whole = self._fleet.chains.wanted_whole
             await self._samples.steer(wire.Steering(self._requests.checkpoint, for_trainer, whole))
 
     async def _carry_out(self, plan: Plan) -> None:
         before, self._plan = self._plan, plan
         self._fleet.set_target(plan.version, plan.leases[0] if plan.leases else None)
-        if self._config.inference.deltas:  # the trainer does not follow a change of eval.every
+        if self._config.inference.deltas:  # the trainer's wholes do not follow a change of eval.every
             self._fleet.chains.ask_for_whole(max(plan.leases, default=0))
         self._send_workers_to_runners()
         for group in plan.start:
@@ -192,14 +196,18 @@ class Daemon:
             self._health.note_progress()
         await self._publish_status()
         has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
-        if self._config.train.envs and (has_moved_on or plan.done):  # an eval alone knows nothing of leases
-            self._cleanup.raise_if_failed()
-            in_use = {*plan.leases, *self._fleet.versions_in_use}
-            held = set() if plan.done else self._fleet.versions_held
-            self._cleanup.start(remove_old_versions, self._folder, plan.version, in_use, held)
+        if has_moved_on or plan.done:
+            self._start_pruning()
         if has_moved_on:
             await self._remove_old_arrays()
         self._health.give_up_if_all_fails(plan)
+
+    def _start_pruning(self) -> None:
+        if (plan := self._plan) and self._config.train.envs:  # an eval alone knows nothing of leases
+            self._cleanup.raise_if_failed()
+            held = set() if plan.done else self._fleet.versions_held
+            in_use = set(self._fleet.versions_in_use)
+            self._cleanup.start(self._pruner.prune, plan.version, plan.leases, in_use, held)
 
     async def _remove_old_arrays(self) -> None:
         if self._config.train.envs:  # an eval alone may have another config than the run

@@ -18,6 +18,7 @@ from orchestrator.runner.messages import EnvInfo, Finished
 from paceline._core.config.schema import Config
 from paceline._core.runfolder import files
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.parent import parent_of
 from paceline._core.runfolder.settings import Change, with_changes
 from paceline._core.runfolder.versions import StepResult, newest_version, read_manifest
 
@@ -36,8 +37,8 @@ class Planning:
             review(config, folder, ledger, fingerprints)
         sizes = {(env.split, env.env): env.tasks for env in envs}
         repeats = Definitions(folder).repeats() if config.eval.envs else {}
-        created_at = folder.identity().created_at
-        self.planner = Planner(config, ledger, sizes, lambda: time.time() - created_at, repeats)
+        began_at = folder.identity().created_at - _inherited_s(folder, ledger)
+        self.planner = Planner(config, ledger, sizes, lambda: time.time() - began_at, repeats)
 
     def advance(
         self, events: Events, payloads: list[Finished], announced: int, changes: tuple[Change, ...]
@@ -71,3 +72,10 @@ class Planning:
         # The listing is for a trainer that ended before its announcement was sent.
         newest = max(announced, newest_version(self._folder))
         return {step: read_manifest(self._folder, step).result for step in range(recorded + 1, newest + 1)}
+
+
+def _inherited_s(folder: RunFolder, ledger: Ledger) -> float:
+    """A branch's clock goes on from its parent's at the step that it began from."""
+    step = parent.step if (parent := parent_of(folder)) else 0
+    line = ledger.step_line(step) or ledger.step_line(step - 1)
+    return line.elapsed_s if line else 0.0

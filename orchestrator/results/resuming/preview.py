@@ -8,6 +8,7 @@ from paceline._core.config.schema import Config
 from paceline._core.config.secrets import masked
 from paceline._core.config.tree import ConfigError, dotted
 from paceline._core.runfolder.files import numbered_folders
+from paceline._core.runfolder.kept_steps import marked_steps
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.settings import live_config, live_keys, value_of
 from paceline._core.runfolder.step_settings import History, StepSettings
@@ -65,8 +66,10 @@ def _describe_resume(folder: RunFolder, config: Config, found: list[Difference])
     if "run.steps" in keys and config.trainer.schedule.decay != "none":
         lines.append(f"The learning rate moves to a schedule that decays until step {config.run.steps}.")
     checkpoints, keep = numbered_folders(folder.checkpoints), config.trainer.keep_checkpoints
-    if len(checkpoints) > keep or (checkpoints[keep - 1 :] and "trainer.keep_checkpoints" in keys):
-        doomed = ", ".join(map(str, checkpoints[: len(checkpoints) + 1 - keep]))
+    kept = marked_steps(folder)
+    displaced = [each for each in checkpoints[: max(0, len(checkpoints) + 1 - keep)] if each not in kept]
+    if len(displaced) > 1 or (displaced and "trainer.keep_checkpoints" in keys):
+        doomed = ", ".join(map(str, displaced))
         lines.append(
             f"Warning: with trainer.keep_checkpoints = {keep}, the first save of a new step deletes the "
             f"checkpoints of these steps: {doomed}. To keep them, stop before step {step + 1} and raise it."

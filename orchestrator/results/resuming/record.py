@@ -13,7 +13,7 @@ from orchestrator.results.resuming.differences import differences
 from paceline._core.config.resolved import from_toml, to_toml
 from paceline._core.config.schema import Config
 from paceline._core.config.tree import dotted
-from paceline._core.runfolder.files import write_atomically, write_if_changed
+from paceline._core.runfolder.files import reporting_damage, write_atomically, write_if_changed
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import is_there, read_if_there
 from paceline._core.runfolder.settings import recorded_config
@@ -82,13 +82,27 @@ def record_if_trained(folder: RunFolder) -> bool:
     config = from_toml(command.config.encode())
     if not (config.train.envs and command.is_accepted and newest_version(folder) >= command.first_step):
         return False
-    earlier = trained_config(folder)
-    if earlier and (found := differences(earlier, config)):
-        changes = {dotted(each.key): {"was": each.was, "now": each.now} for each in found}
-        _add_line(folder, _Changes(command.first_step, time.time(), changes))
+    _add_changes(folder, trained_config(folder), config, command.first_step)
     _record(folder, command)
     _write(folder, command)
     return True
+
+
+def begin_branch(branch: RunFolder, parent: RunFolder, step: int, config: Config) -> None:
+    """A branch's config goes on record at once, or a resume by its folder would take its parent's."""
+    lines = (read_if_there(parent.changes) or b"").splitlines()
+    with reporting_damage(parent.changes, "forget when that run's settings changed"):
+        earlier = [each for each in lines if msgspec.json.decode(each, type=_Changes).first_step <= step]
+    if earlier:
+        write_atomically(branch.changes, b"\n".join(earlier) + b"\n")
+    _add_changes(branch, trained_config(parent), config, step + 1)
+    write_atomically(branch.resolved_config, to_toml(config).encode())
+
+
+def _add_changes(folder: RunFolder, earlier: Config | None, config: Config, first_step: int) -> None:
+    if earlier and (found := differences(earlier, config)):
+        changes = {dotted(each.key): {"was": each.was, "now": each.now} for each in found}
+        _add_line(folder, _Changes(first_step, time.time(), changes))
 
 
 def _record(folder: RunFolder, command: _Command) -> None:

@@ -1,9 +1,10 @@
 """From files and `--set` to a checked config."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from paceline._core.config.copies import resolve_copies
 from paceline._core.config.paths import anchor_paths
 from paceline._core.config.schema import Config
 from paceline._core.config.secrets import hidden_keys
-from paceline._core.config.sources import read_assignment, read_file
+from paceline._core.config.sources import read_assignment, read_file, read_settings
 from paceline._core.config.tree import ConfigError, Node, Source
 from paceline._core.config.typecheck import typed_config
 
@@ -55,11 +56,14 @@ def parse_config(
     *,
     purpose: rules.Purpose | None = None,
     needs_model: bool = True,
+    defaults: Mapping[str, Any] = {},
+    settings: Mapping[str, Any] = {},
 ) -> ParsedConfig:
-    """Reads and merges the files and assignments. By default, the envs decide the purpose."""
-    default_dir = {"run": {"dir": f"runs/{Path(files[0]).stem}"}, "model": {}}
-    layers = [Node.of(default_dir, Source(files[0], Path.cwd()))]
-    layers += [*map(read_file, files), *map(read_assignment, assignments)]
+    """Merges `defaults`, files, assignments and `settings`. By default, the envs decide the purpose."""
+    first = Source(files[0] if files else "settings", Path.cwd())
+    default_dir = {"run": {"dir": f"runs/{Path(first.name).stem}"}} if files else {"run": {}}
+    layers = [Node.of(default_dir | {"model": {}}, first), Node.of(dict(defaults), first)]
+    layers += [*map(read_file, files), *map(read_assignment, assignments), read_settings(settings)]
     merged = functools.reduce(Node.under, layers)
     is_suite = merged.find(("eval", "envs")) and not merged.find(("train", "envs"))
     if is_suite and not (needs_model or merged.find(("model", "name"))):

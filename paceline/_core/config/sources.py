@@ -2,10 +2,12 @@
 
 import datetime
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli
+import tomli_w
 
 from paceline._core.config.limits import PastLimit, parse_toml, read_limited
 from paceline._core.config.tree import ConfigError, Key, Node, Source, suggestion
@@ -29,6 +31,41 @@ def read_file(name: str) -> Node:
     except tomli.TOMLDecodeError as error:
         raise ConfigError(f"{name}: not valid TOML: {error}") from None
     return Node.of(table, Source(name, path.absolute().parent))
+
+
+def is_config(name: str) -> bool:
+    """Whether this is a file, or a shipped config's name. The latter wins over a folder of that name."""
+    try:
+        return bool(_locate(name))
+    except (ConfigError, OSError):
+        return False
+
+
+def read_settings(settings: Mapping[str, Any]) -> Node:
+    """Reads Python's values: tables as dicts, or under dotted keys. Paths are from the current folder."""
+    source = Source("settings", Path.cwd())
+    tree = Node.of({}, source)
+    for text, value in settings.items():
+        if not (isinstance(text, str) and (key := parse_key(text))):
+            raise ConfigError(f"settings: {text!r} is not a key, such as trainer.lr")
+        try:
+            value = parse_toml(tomli_w.dumps({"value": _as_builtins(value)}))["value"]
+        except (TypeError, ValueError, RecursionError, PastLimit) as error:
+            raise ConfigError(f"settings: {text}: a config cannot hold this value: {error}") from None
+        for name in reversed(key):
+            value = {name: value}
+        tree = tree.under(Node.of(value, source))
+    return tree
+
+
+def _as_builtins(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _as_builtins(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_builtins(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # a sweep's numbers often come from NumPy
 
 
 def read_assignment(assignment: str) -> Node:
@@ -74,6 +111,12 @@ def _as_typed(assignment: str) -> str:
         raise ConfigError(f"--set {assignment!a}: this is not UTF-8") from None
 
 
+def _folder_hint(folder: Path) -> str:
+    if (folder / "resolved.toml").is_file():
+        return f"; that run's config is {folder / 'resolved.toml'}"
+    return "" if (folder / "config.json").is_file() else ", and has neither a run nor a model in it"
+
+
 def _locate(name: str) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111, as pathlib's raises for an unknown user
     if path.exists() and not path.is_dir():
@@ -82,7 +125,7 @@ def _locate(name: str) -> Path:
     if name in shipped:
         return shipped[name]
     if path.is_dir():
-        raise ConfigError(f"{name}: is a folder, not a config file")
+        raise ConfigError(f"{name}: is a folder, not a config file{_folder_hint(path)}")
     if path.stem in shipped and path.parent.name == "configs":
         raise ConfigError(f"{name}: no such file; to use the shipped config, name it as just {path.stem}")
     neighbours = [str(file) for file in path.parent.glob("*.toml")]

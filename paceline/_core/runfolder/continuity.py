@@ -61,19 +61,16 @@ class TaskDigests(msgspec.Struct):
 
 def check_model(folder: RunFolder, config: Config) -> None:
     """Raises if the model's files, or the LoRA settings, differ from those that the run began with."""
-    own, record = cached_files(config.model.name), folder.fingerprints / "model.json"
-    source = cached_base(own) if own and is_adapter(own) else own
+    own, source = _model_folders(config)
+    record = folder.fingerprints / "model.json"
     # An eval reuses the base model's scores. It may have the text files alone, and leave the rest to workers.
     evaluates_it = config.samples_for_itself and source and any(source.glob("*.safetensors"))
     if not (source and (config.train.envs or (evaluates_it and not newest_version(folder)))):
         return
-    now = _sampled_digests(source)
-    if own and own != source:
-        now = {f"the base model's {name}": digest for name, digest in now.items()} | _sampled_digests(own)
+    now = _model_digests(own, source)
     if not (_has_begun(folder) and is_there(record)):
         write_atomically(record, msgspec.json.encode(now))
-    was = msgspec.json.decode(record.read_bytes(), type=dict[str, str])
-    if changed := sorted(name for name in was | now if was.get(name) != now.get(name)):
+    if changed := _changed_files(record, now):
         raise FatalError(
             f"{folder.path} began with another model: {changed[0]} of {config.model.name} has changed. "
             "Put it back, or set run.dir to a new folder."
@@ -88,6 +85,38 @@ def check_model(folder: RunFolder, config: Config) -> None:
                 f"{folder.path} holds a run with trainer.lora {before}, but the config has it {after}. "
                 "Set run.dir to a new folder."
             )
+
+
+def check_branch(parent: RunFolder, step: int, config: Config) -> None:
+    """Raises if this config cannot go on with the weights and the optimizer of the parent's step."""
+    if (model := parent.identity().model) != config.model.name:
+        raise FatalError(f"that run has model.name = {model!r}, but the config says {config.model.name!r}")
+    own, source = _model_folders(config)
+    record = parent.fingerprints / "model.json"
+    if source and is_there(record) and (changed := _changed_files(record, _model_digests(own, source))):
+        raise FatalError(f"that run began with another model: {changed[0]} of {model} has changed")
+    if step and (recorded := recorded_config(parent)):
+        before, after = _describe_lora(recorded.trainer.lora), _describe_lora(config.trainer.lora)
+        if before != after:
+            raise FatalError(f"that run has trainer.lora {before}, but the config has it {after}")
+
+
+def _model_folders(config: Config) -> tuple[Path | None, Path | None]:
+    """The model's own folder, and the one with its weights. They differ for an adapter."""
+    own = cached_files(config.model.name)
+    return own, cached_base(own) if own and is_adapter(own) else own
+
+
+def _model_digests(own: Path | None, source: Path) -> dict[str, str]:
+    digests = _sampled_digests(source)
+    if own and own != source:
+        return {f"the base model's {name}": each for name, each in digests.items()} | _sampled_digests(own)
+    return digests
+
+
+def _changed_files(record: Path, now: dict[str, str]) -> list[str]:
+    was = msgspec.json.decode(record.read_bytes(), type=dict[str, str])
+    return sorted(name for name in was | now if was.get(name) != now.get(name))
 
 
 def warn_of_misread_model(version: Path) -> None:

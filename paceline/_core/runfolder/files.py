@@ -74,10 +74,14 @@ def staging_folder(final: Path) -> Path:
 
 def commit_folder(final: Path) -> None:
     staging = staging_folder(final)
-    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-        list(threads.map(sync, [*staging.rglob("*"), staging]))
+    sync_tree(staging)
     staging.rename(final)
     sync(final.parent)
+
+
+def sync_tree(folder: Path) -> None:
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        list(threads.map(sync, [*folder.rglob("*"), folder]))
 
 
 def remove_folder(folder: Path) -> None:

@@ -122,6 +122,8 @@ class RunFolder:
         with exclusive_lock(self.lock("create"), patience_s=30):
             if is_there(self.identity_file):
                 return
+            if self.parent_file.name in taken:
+                raise FatalError(f"{self.path} is a branch that was left half made. Give --from again.")
             if taken:
                 raise FatalError(
                     f"{self.path} is not a run folder, but already has {taken[0]}. Choose another run.dir."
