@@ -5,9 +5,9 @@ PROGRAMS ?= .venv-programs
 BIN := $(VENV)/bin
 PIP_INSTALL := pip install --quiet --disable-pip-version-check $(PIP_FLAGS)
 PYTEST := pytest $(PYTEST_FLAGS)
-DEBIAN := bubblewrap busybox-static chromium iproute2 munge openssl podman prometheus runc slurm-client \
-	slurmctld slurmd strace systemd
-CONDA_FORGE := etcd kubernetes-helm kubernetes-server=1.34
+DEBIAN := bubblewrap busybox-static chromium chromium-driver firefox-esr iproute2 munge openssl podman \
+	prometheus runc slurm-client slurmctld slurmd strace systemd
+CONDA_FORGE := etcd geckodriver kubernetes-helm kubernetes-server=1.34
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_PROGRAMS := PATH="$(CURDIR)/tests/vllm/bin:$(abspath $(PROGRAMS))/bin:$$PATH" VLLM_VENV="$(abspath $(VLLM_VENV))"
 # Collecting only these files saves importing torch.

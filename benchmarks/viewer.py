@@ -122,6 +122,7 @@ def measure_server(url: str, server: psutil.Process) -> None:
     groups = get("groups")["total"]
     report(f"Start, load {run['episodes']:,} episodes in {groups:,} groups, first page", cpu_s())
     timed("Curves", ["run"] * REPEATS)
+    timed("A curve by env", ["figure?name=train/stops"] * REPEATS)
     timed("A poll that finds nothing new", [f"run?known={run['revision']}"] * REPEATS * 5)
     timed("Filter by env, step and reward", ["groups?env=train/code&step_min=100&reward_max=0.3"] * REPEATS)
     timed("Sort all by reward", ["groups?order=lowest"] * REPEATS)
@@ -133,22 +134,18 @@ def measure_server(url: str, server: psutil.Process) -> None:
     print(f"Memory: {server.memory_info().rss / 2**20:.0f} MiB")
 
 
-def measure_page(url: str, chromium: str) -> None:
-    from playwright.sync_api import sync_playwright
+def measure_page(url: str) -> None:
+    from tests.support.browsers import Page, started
 
-    with sync_playwright() as driver:
-        browser, spent = driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"]), []
+    spent = []
+    with started("chromium") as driver:
         for _ in range(5):
-            with browser.new_context() as context:
-                page = context.new_page()
-                tools = context.new_cdp_session(page)
-                tools.send("Performance.enable", {"timeDomain": "threadTicks"})
-                page.goto(f"{url}#show=logprob")
-                page.wait_for_selector(".tokens")
-                metrics = {
-                    each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]
-                }
-                spent.append(metrics["TaskDuration"])
+            driver.switch_to.new_window("tab")
+            driver.execute_cdp_cmd("Performance.enable", {"timeDomain": "threadTicks"})
+            driver.get(f"{url}#show=logprob")
+            Page(driver).find(".tokens")
+            metrics = driver.execute_cdp_cmd("Performance.getMetrics", {})["metrics"]
+            spent += [each["value"] for each in metrics if each["name"] == "TaskDuration"]
     report("Chromium's main thread: load and draw the whole page", statistics.median(spent))
 
 
@@ -175,8 +172,8 @@ def main() -> None:
             try:
                 url = re.search(r"http://\S+", server.stdout.readline())[0]
                 measure_server(url, psutil.Process(server.pid))
-                if chromium := shutil.which("chromium"):
-                    measure_page(url, chromium)
+                if shutil.which("chromedriver"):
+                    measure_page(url)
             finally:
                 server.terminate()
 

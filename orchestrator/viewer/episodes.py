@@ -6,12 +6,13 @@ from typing import Any
 
 from orchestrator.results.ledger.payloads import read_record
 from orchestrator.results.timing import seconds, timing_line
+from orchestrator.viewer.failures import cause_name
 from orchestrator.viewer.search import row_fields
 from orchestrator.viewer.transcript import ShownMessage, Transcriber, find_transcriber
 from orchestrator.viewer.watcher import Row
 from paceline._core.arrays import count, floats, ints
 from paceline._core.errors import FatalError
-from paceline._core.records import EpisodeRecord, GroupRecord, Turn
+from paceline._core.records import EpisodeRecord, Failure, GroupRecord, Turn
 from paceline._core.reply import Message
 from paceline._core.runfolder.layout import RunFolder
 
@@ -37,6 +38,9 @@ class Episodes:
             "path": record.path,
             "metadata": _as_text(record.metadata),
             "metrics": record.metrics,
+            "objective": record.objective,
+            "answer": None if record.answer is None else _text(record.answer),
+            "prompt": list(map(_shown_message, record.prompt or [])),
             "episodes": list(map(_outline, record.episodes)),
         }
 
@@ -65,9 +69,16 @@ class Episodes:
 
 def _outline(episode: EpisodeRecord) -> dict[str, Any]:
     versions = {version for turn in episode.turns for version in ints(turn.versions).tolist()}
+    replies = [turn.reply.content for turn in episode.turns if turn.hook == "play"]
     shared = ("reward", "independent_reward", "explanation", "advantage", "error", "stop", "metrics")
     return {name: getattr(episode, name) for name in shared} | {
         "stalled": episode.stalled,
+        "note": episode.note,
+        "error_place": episode.error_place,
+        "cause": episode.error and cause_name(Failure(1, episode.error_place, episode.error)),
+        "role_rewards": list(episode.role_rewards.items()),
+        "last_reply": replies[-1] if replies else None,
+        "has_teacher": any(turn.teacher_logprobs for turn in episode.turns),
         "timing": timing_line(episode.timing),
         "tokens": sum(map(_sampled_count, episode.turns)),
         "versions": sorted(versions),
@@ -82,10 +93,12 @@ def _turn(turns: list[Turn], index: int, transcriber: Transcriber | None) -> dic
     turn, sampled = turns[index], ints(turns[index].token_ids).tolist()
     prompt = ints(turn.new_prompt_ids).tolist()
     if turn.outside:
-        messages = list(map(_outside_message, turn.outside.messages))
+        messages = list(map(_shown_message, turn.outside.messages))
     elif transcriber:
         last_sampled = [] if turn.parent is None else ints(turns[turn.parent].token_ids)[-1:].tolist()
         messages = transcriber.messages(prompt, after=last_sampled)
+    elif turn.messages:
+        messages = list(map(_shown_message, turn.messages))
     else:
         messages = [ShownMessage("undecoded", f"{len(prompt)} tokens")]
     reply = turn.reply
@@ -101,13 +114,21 @@ def _turn(turns: list[Turn], index: int, transcriber: Transcriber | None) -> dic
         "malformed": reply.malformed,
         "finish": reply.finish,
         "temperature": turn.temperature,
+        "role": turn.role,
+        "reward": turn.reward,
+        "advantage": turn.advantage,
         "timing": _turn_timing(turn),
         "sampled": _sampled_count(turn),
         "ids": sampled,
         "pieces": transcriber.pieces(sampled) if transcriber else None,
-        "logprobs": floats(turn.logprobs).astype(float).round(4).tolist(),
+        "logprobs": _rounded(turn.logprobs),
+        "teacher_logprobs": _rounded(turn.teacher_logprobs),
         "versions": ints(turn.versions).tolist(),
     }
+
+
+def _rounded(logprobs: bytes) -> list[float]:
+    return floats(logprobs).astype(float).round(4).tolist()
 
 
 def _sampled_count(turn: Turn) -> int:
@@ -118,7 +139,7 @@ def _turn_timing(turn: Turn) -> str:
     return f"model {seconds(turn.model_s)}, env {seconds(turn.env_s)}"
 
 
-def _outside_message(message: Message) -> ShownMessage:
+def _shown_message(message: Message) -> ShownMessage:
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     texts = (part.get("text", part) if isinstance(part, dict) else part for part in parts)

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from orchestrator.results.ledger.group import Group
+from orchestrator.results.ledger.ledger import SET_ASIDE
 from orchestrator.results.ledger.payloads import read_record
+from orchestrator.viewer.failures import cause_name, failures_of
 from orchestrator.viewer.watcher import Row, Snapshot
 from paceline._core.errors import FatalError
 from paceline._core.records import Stop
@@ -40,8 +42,17 @@ class Query(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     fate: str | None = None
     """A status, or the reason for a drop."""
     task: str | None = None
+    """A part of the id."""
+    task_id: str | None = None
+    """The whole id."""
+    cause: str | None = None
+    """Of a failure, as `cause_name` gives it."""
     order: Order = "newest"
     page: Annotated[int, msgspec.Meta(ge=0)] = 0
+    held: Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}(,[0-9]{1,18})*\Z", max_length=2000)] | None = (
+        None
+    )
+    """The ids of the rows that the page still shows, to be sent too, wherever they now belong."""
 
 
 class Search:
@@ -58,7 +69,16 @@ class Search:
         pages = math.ceil(len(rows) / PAGE_SIZE) or 1
         page = min(query.page, pages - 1)
         shown = [row_fields(row) for row in rows[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]]
-        return {"groups": shown, "total": len(rows), "page": page, "pages": pages, "unread": unread}
+        held = map(int, query.held.split(",")) if query.held else ()
+        return {
+            "groups": shown,
+            "held": [row_fields(snapshot.rows[each]) for each in held if each in snapshot.rows],
+            "total": len(rows),
+            "finished": sum(row.group.summary is not None for row in rows),
+            "page": page,
+            "pages": pages,
+            "unread": unread,
+        }
 
     def _stopped_by(self, stop: Stop, run_id: str, rows: list[Row]) -> tuple[list[Row], int]:
         """The rows with this stop reason, and how many are still unread: a call reads files only briefly."""
@@ -82,6 +102,17 @@ class Search:
             return frozenset()
 
 
+def visits(snapshot: Snapshot, query: Query) -> list[dict[str, Any]]:
+    """The groups that have a step and a reward, by step: one task's history, given its env and id."""
+    rows = _filtered(list(snapshot.rows.values()), query)
+    known = [row for row in rows if row.reward is not None and row.group.reason not in SET_ASIDE]
+    return [
+        {"group": row.group.id, "step": row.step, "reward": row.reward, "episodes": row.group.size}
+        for row in sorted(known, key=lambda row: row.step or 0)
+        if row.step is not None
+    ]
+
+
 def row_fields(row: Row) -> dict[str, Any]:
     group, summary = row.group, row.group.summary
     return {
@@ -89,6 +120,7 @@ def row_fields(row: Row) -> dict[str, Any]:
         "step": row.step,
         "reward": row.reward,
         "rewards": summary.rewards if summary else [],
+        "unscored": summary.unscored if summary else 0,
         "truncated": summary.truncated if summary else 0,
         "malformed": summary.malformed if summary else 0,
     }
@@ -106,6 +138,10 @@ def _filtered(rows: list[Row], query: Query) -> list[Row]:
         rows = [row for row in rows if query.fate in (row.group.status, row.group.reason)]
     if text := (query.task or "").strip().casefold():
         rows = [row for row in rows if text in (row.group.task_id or "").casefold()]
+    if query.task_id:
+        rows = [row for row in rows if row.group.task_id == query.task_id]
+    if query.cause:
+        rows = [row for row in rows if query.cause in map(cause_name, failures_of(row.group))]
     return rows
 
 
@@ -119,6 +155,8 @@ def _has_stop(group: Group, stop: Stop) -> bool | None:
     """Whether an episode of the group stopped so. None if only its file can tell."""
     if not (group.summary and group.has_record):
         return group.summary is not None and stop == "error"
+    if group.summary.stops:  # earlier releases did not count them
+        return stop in group.summary.stops
     unscored, truncated = group.summary.rewards.count(None), group.summary.truncated
     if stop == "done" and len(group.summary.rewards) > unscored + truncated:
         return True

@@ -17,6 +17,7 @@ from orchestrator.results.ledger.journal import JournalReader
 from orchestrator.results.ledger.lines import EvalLine, StepLine
 from orchestrator.results.ledger.reading import all_groups
 from orchestrator.results.status import ENDED, recorded_status
+from orchestrator.viewer.events import Event, EventReader
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import registered
 
@@ -53,6 +54,7 @@ class Snapshot:
     """By id, oldest first."""
     steps: list[StepLine] = field(default_factory=list)
     evals: list[EvalLine] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     problem: str | None = None
 
 
@@ -64,7 +66,7 @@ class Watcher:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._wanted, self._stopped, self._has_read = (threading.Event() for _ in range(3))
-        self._reset("", "")
+        self._reset("", "", 0.0)
 
     def start(self) -> None:
         # A daemon, since a frozen orchestrator holds up a read for half a minute.
@@ -99,17 +101,18 @@ class Watcher:
             self._stopped.wait(min(30, max(_REST_S, work_s * _REST_PER_WORK)))
             self._wanted.wait()
 
-    def _reset(self, run_id: str, model: str) -> None:
+    def _reset(self, run_id: str, model: str, created_at: float) -> None:
         self._snapshot = Snapshot(run_id, model)
         self._settled_up_to = 0
         self._steps = JournalReader(self._folder.metrics, StepLine)
         self._evals = JournalReader(self._folder.evals, EvalLine)
+        self._events = EventReader(self._folder, created_at)
         self._phase: object = None
 
     def _read(self) -> None:
         identity = self._folder.identity()
         if identity.id != self._snapshot.run_id:  # also when the folder was removed and run again
-            self._reset(identity.id, identity.model)
+            self._reset(identity.id, identity.model, identity.created_at)
         if (phase := self._current_phase()) != self._phase:
             self._phase, self._settled_up_to = phase, 0
         # The journals come first, so that the groups of every step in them are final.
@@ -118,6 +121,8 @@ class Watcher:
         if steps or evals != self._snapshot.evals:
             by_step = {line.step: line for line in self._snapshot.steps + steps}  # a restored one comes late
             self._publish(steps=[by_step[step] for step in sorted(by_step)], evals=evals)
+        if (events := self._events.events(self._snapshot.steps)) != self._snapshot.events:
+            self._publish(events=events)
         rows = self._snapshot.rows
         groups = list(all_groups(self._folder, self._settled_up_to))
         if changed := [group for group in groups if group.id not in rows or rows[group.id].group != group]:

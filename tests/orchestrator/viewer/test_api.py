@@ -1,15 +1,12 @@
 import asyncio
-import contextlib
 import json
 import shutil
 
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
 from orchestrator.results.estimates import interval
 from orchestrator.results.timing import timing_line
-from orchestrator.viewer import overview, search
-from orchestrator.viewer.routes import application
+from orchestrator.viewer import curves, search
 from paceline._core.records import GroupSummary
 from paceline._core.runfolder.layout import RunFolder
 from tests.renderer import stand_ins
@@ -24,18 +21,7 @@ from tests.support.scripted_folders import (
     scored,
     varied_run,
 )
-
-
-@contextlib.asynccontextmanager
-async def viewing(folder, token=""):
-    async with TestClient(TestServer(application(folder, token))) as client:
-
-        async def get(path, status=200, **options):
-            response = await client.get(path, **options)
-            assert response.status == status, await response.text()
-            return await (response.json() if response.content_type.endswith("json") else response.text())
-
-        yield get
+from tests.support.viewing import as_an_earlier_release, viewing
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +62,7 @@ async def test_the_totals_leave_out_what_was_played_again(tmp_path):
 
 
 async def test_a_long_run_pools_its_steps(get, monkeypatch):
-    monkeypatch.setattr(overview, "MAX_POINTS", 1)
+    monkeypatch.setattr(curves, "MAX_POINTS", 1)
     (point,) = (await get("/api/run"))["rewards"]["tides"]
     assert (point["first"], point["last"], point["value"], point["note"]) == (1, 2, 0.4375, "4 groups")
 
@@ -106,16 +92,17 @@ async def test_filters(get, query, expected):
     assert [group["id"] for group in (await get(f"/api/groups?{query}"))["groups"]] == expected
 
 
-async def test_pages_and_a_filter_that_takes_several_calls(get, monkeypatch):
+async def test_pages_and_a_filter_that_takes_several_calls(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "PAGE_SIZE", 4)
     monkeypatch.setattr(search, "_READING_S", -1)
-    last = await get("/api/groups?page=99")
-    assert ([group["id"] for group in last["groups"]], last["page"], last["pages"]) == (
-        [1, 10],
-        2,
-        3,
-    )  # in flight last
-    calls = [await get("/api/groups?stop=length") for _ in range(2)]
+    async with viewing(as_an_earlier_release(varied_run(tmp_path))) as get:
+        last = await get("/api/groups?page=99")
+        calls = [await get("/api/groups?stop=length") for _ in range(2)]
+        assert ([group["id"] for group in last["groups"]], last["page"], last["pages"]) == (
+            [1, 10],
+            2,
+            3,
+        )  # in flight last
     assert [(each["total"], each["unread"]) for each in calls] == [(0, 1), (1, 0)]
 
 
@@ -172,7 +159,7 @@ async def test_odd_groups_cost_only_themselves(tmp_path):
         assert turn["calls"][0]["arguments"] == [["port", str(2**70)]]
         assert (await get("/api/groups/1"))["episodes"][0]["metrics"] == {"ratio": None}
         assert "missing or damaged" in (await get("/api/groups/2"))["problem"]
-        assert (await get("/api/groups?stop=length"))["total"] == 0
+        assert (await get("/api/groups?stop=length"))["total"] == 1  # the ledger counts stop reasons
         assert (await get("/api/groups/3"))["problem"] == "in flight"
         assert (await get("/api/groups?stop=error"))["groups"][0]["id"] == 3
 

@@ -1,8 +1,6 @@
-import contextlib
 import json
 import re
 import signal
-import subprocess
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +10,9 @@ import pytest
 from orchestrator.viewer import server
 from orchestrator.viewer.access import TOKEN_VARIABLE
 from paceline._core.process.listening import listen
-from tests.support.runs import PACELINE, Run, paceline, wait_until
+from tests.support.runs import Run, paceline, wait_until
 from tests.support.scripted_folders import varied_run
+from tests.support.viewing import viewer
 
 
 def fetch(url, token=None):
@@ -22,19 +21,16 @@ def fetch(url, token=None):
         return json.load(reply)
 
 
-@contextlib.contextmanager
-def viewer(folder):
-    with subprocess.Popen([*PACELINE, "view", folder.path], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"http://127\.0\.0\.1:\d+/$", process.stdout.readline())[0]
-        finally:
-            process.send_signal(signal.SIGINT)
-    assert process.returncode == 0
-
-
 def test_it_serves_on_loopback_until_interrupted(tmp_path):
     with viewer(varied_run(tmp_path).close()) as url:
         assert wait_until(lambda: fetch(f"{url}api/groups")["total"]) == 10
+
+
+def test_it_takes_several_runs_and_tells_those_of_one_name_apart(tmp_path):
+    first, second = (varied_run(tmp_path / name / "run").close() for name in "ab")
+    with viewer(first, second, first) as url:
+        assert fetch(f"{url}api/runs") == {"names": ["a/run", "b/run"], "differences": []}
+        assert fetch(f"{url}api/run?run=1")["id"] == second.identity().id
 
 
 def test_it_refuses_what_is_not_a_run(tmp_path):
@@ -59,7 +55,7 @@ def test_off_loopback_it_makes_a_token(tmp_path, monkeypatch, capsys):
 
     with ThreadPoolExecutor(1) as pool:
         visitor = pool.submit(visit)
-        server.view_run(folder, "0.0.0.0", 0)
+        server.view_runs([folder], "0.0.0.0", 0)
     assert visitor.result() == "done"
 
 

@@ -1,6 +1,8 @@
 import { chosen, linkTo } from "./address.js";
+import { redraw } from "./redraw.js";
 
 const TOKEN_KEY = "paceline-token";
+const RETRY_MS = 1500;
 
 /** Unlike a cookie, storage is never sent to the host's other ports. */
 export function keepToken(token) {
@@ -22,4 +24,33 @@ export async function get(path, query = {}) {
   });
   if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
   return response.json();
+}
+
+/** One answer of the server that a view draws from. Its arrival draws the page again. */
+export class Fetched {
+  #entry = null;
+
+  /**
+   * `{value, error}`, both unset while the first answer is on its way. A new `revision` asks again, and the
+   * last value stands until then. `hints` are sent too, but a change in them is no reason to ask.
+   */
+  of(path, query, revision, hints = {}) {
+    const key = JSON.stringify([path, query]);
+    if (this.#entry?.key !== key) this.#entry = { key };
+    const entry = this.#entry;
+    const mayRetry = entry.error && Date.now() - entry.failedAt > RETRY_MS;
+    if (!entry.isLoading && (entry.revision !== revision || mayRetry)) {
+      Object.assign(entry, { revision, isLoading: true });
+      get(path, { ...query, ...hints })
+        .then(
+          (value) => ({ value, error: null }),
+          (error) => ({ error, failedAt: Date.now() }),
+        )
+        .then((outcome) => {
+          Object.assign(entry, outcome, { isLoading: false });
+          redraw();
+        });
+    }
+    return entry;
+  }
 }

@@ -1,61 +1,134 @@
 // The only way that content enters the page. Strings become text nodes, so model text stays text.
+//
+// Views describe elements with `make`, and `render` changes only what differs from the last description.
+// So an element outlives updates, and with it focus, a click under way, scrolling and selected text.
+
+const SVG = "http://www.w3.org/2000/svg";
+const NOTHING = { attributes: {} };
+const drawn = new WeakMap();
 
 export const find = (selector, within = document) => within.querySelector(selector);
 
-/** `make("a.row", {href, onclick}, "text", child)`. The attributes are optional. */
-export function make(selector, ...rest) {
+/**
+ * `make("a.row", {key, href, onclick}, "text", child)`. The attributes are optional.
+ *
+ * A child is matched with the last one by its `key`, or else by its place. `created` is called with a new
+ * element. In place of children, `(state, update) => children` gives the element a state of its own.
+ */
+export function make(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  return build(document.createElement(tag), classes, rest);
+  const { key, created, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
+  if (classes.length) attributes.class = classes.join(" ");
+  return new Description(tag, key, created, attributes, children);
 }
 
-export function makeSvg(selector, ...rest) {
-  const [tag, ...classes] = selector.split(".");
-  return build(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, rest);
-}
-
-/** Replaces the children. Arrays are flattened, and `false`, null and undefined left out. */
-export function fill(element, ...children) {
-  const fragment = new DocumentFragment();
-  for (const child of children.flat(Infinity)) {
-    if (child !== false && child != null) fragment.append(child);
+class Description {
+  constructor(tag, key, created, attributes, children) {
+    Object.assign(this, { tag, key, created, attributes, children });
   }
-  element.replaceChildren(fragment);
-  return element;
 }
 
-/** Leaves an unchanged list alone, since rebuilding it would close it under the pointer. */
+/** Makes these the element's children. Arrays are flattened, and `false`, null and undefined left out. */
+export function render(parent, ...children) {
+  const record = recordOf(parent);
+  const wanted = new Map(keyed(children, ""));
+  const nodes = record.children ?? new Map();
+  if (!record.children) parent.replaceChildren();
+  record.children = nodes;
+  for (const [key, node] of nodes) {
+    if (wanted.has(key)) continue;
+    if (hasFocus(node)) focus(parent); // or the next Tab would start from the top of the page
+    node.remove();
+    nodes.delete(key);
+  }
+  let next = parent.firstChild;
+  for (const [key, child] of wanted) {
+    const isNew = !nodes.has(key);
+    if (isNew) nodes.set(key, create(parent, child));
+    const node = nodes.get(key);
+    // Moving an element takes its focus, so the others move around it.
+    if (node === next || (!isNew && hasFocus(node))) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+    if (child instanceof Description) patch(node, child);
+    else if (node.data !== String(child)) node.data = child;
+    if (isNew) child.created?.(node);
+  }
+}
+
+/** Changes the state of an element whose children are a function, and draws it again. */
+export function update(element, changes) {
+  const record = recordOf(element);
+  record.state = { ...record.state, ...changes };
+  const [view] = record.description.children;
+  render(
+    element,
+    view(record.state, (more) => update(element, more)),
+  );
+}
+
+/** Focuses any element, without scrolling and without making it a stop for Tab. */
+export function focus(element) {
+  if (element.tabIndex < 0) element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
+/** Unlike a disabled button, one that is not `enabled` keeps its focus. */
+export function button(selector, enabled, onclick, label) {
+  return make(selector, { type: "button", "aria-disabled": String(!enabled), onclick: enabled && onclick }, label);
+}
+
 export function setOptions(select, options, chosen) {
-  const key = JSON.stringify(options);
-  if (select.dataset.options !== key) {
-    select.dataset.options = key;
-    fill(
-      select,
-      options.map(([value, label]) => make("option", { value }, label)),
-    );
-  }
+  render(
+    select,
+    options.map(([value, label]) => make("option", { key: value, value }, label)),
+  );
   if (select.value !== chosen) select.value = chosen;
 }
 
-export function showTooltip(event, ...content) {
-  const tooltip = fill(find("#tooltip"), content);
-  tooltip.hidden = false;
-  const left = Math.min(event.clientX + 14, document.documentElement.clientWidth - tooltip.offsetWidth - 8);
-  const below = event.clientY + 16;
-  const top = below + tooltip.offsetHeight < innerHeight ? below : event.clientY - tooltip.offsetHeight - 12;
-  tooltip.style.translate = `${Math.max(0, left)}px ${top}px`;
+const hasFocus = (node) => node.contains(document.activeElement);
+
+function recordOf(element) {
+  if (!drawn.has(element)) drawn.set(element, { description: NOTHING });
+  return drawn.get(element);
 }
 
-export function hideTooltip() {
-  find("#tooltip").hidden = true;
-}
-
-function build(element, classes, rest) {
-  const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
-  if (classes.length) element.classList.add(...classes);
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (name === "style") Object.entries(value).forEach((pair) => element.style.setProperty(...pair));
-    else if (value !== false && value != null) element.setAttribute(name, value);
+function* keyed(children, path) {
+  for (const [place, child] of children.entries()) {
+    if (Array.isArray(child)) yield* keyed(child, `${path}${place}.`);
+    else if (child !== false && child != null) {
+      const name = child.key === undefined ? place : `=${child.key}`;
+      yield [`${child.tag} ${path}${name}`, child];
+    }
   }
-  return fill(element, rest);
+}
+
+function create(parent, child) {
+  if (!(child instanceof Description)) return new Text();
+  const isSvg = child.tag === "svg" || parent.namespaceURI === SVG;
+  return isSvg ? document.createElementNS(SVG, child.tag) : document.createElement(child.tag);
+}
+
+function patch(element, description) {
+  const record = recordOf(element);
+  if (record.description === description) return;
+  // Against the last description, not the element, so that what the reader has opened stays open.
+  const [before, now] = [record.description.attributes, description.attributes];
+  record.description = description;
+  for (const name of Object.keys({ ...before, ...now })) {
+    if (before[name] !== now[name]) setAttribute(element, name, now[name], before[name]);
+  }
+  if (typeof description.children[0] === "function") update(element, {});
+  else render(element, description.children);
+  // After the children, since a select can only take the value of an option that it has.
+  if (description.tag === "select" && element.value !== now.value) element.value = now.value;
+}
+
+function setAttribute(element, name, value, before) {
+  if (name.startsWith("on")) element[name] = value || null;
+  else if (name === "style") {
+    for (const each of Object.keys({ ...before, ...value })) {
+      if (before?.[each] !== value?.[each]) element.style.setProperty(each, value?.[each] ?? "");
+    }
+  } else if (value === false || value == null) element.removeAttribute(name);
+  else element.setAttribute(name, value);
 }

@@ -1,69 +1,70 @@
 // An episode's turns. They load a stretch at a time, as the reader nears the end of the last.
 
 import { get } from "../api.js";
-import { fill, make } from "../dom.js";
+import { make } from "../dom.js";
 import { counted } from "../format.js";
-import { turnElement } from "./turn.js";
+import { redraw } from "../redraw.js";
+import { scrollToTurn } from "./place.js";
+import { turnView } from "./turn.js";
 
 const NO_TOKENIZER =
   "The model's tokenizer is in neither the run folder nor this machine's cache. " +
-  "Replies are shown as recorded, tokens as ids, and prompts by their length.";
+  "Messages are shown as recorded, and tokens as ids.";
 
-export function conversation(path, episode) {
-  const [above, list, below] = [make("div"), make("div"), make("div.more.quiet", "Loading…")];
-  const element = make("div.conversation", above, list, below);
-  const count = episode.turns.length;
-  let [turns, first, mode, latestRequest] = [[], 0, null, 0];
+/** `{view, reveal}` for an episode of `count` turns, which is read from the turn `start` on. */
+export function conversation(path, query, count, start) {
+  let [turns, first, lacksTokenizer, failure, latestRequest] = [[], 0, false, null, 0];
+  let drawn = { mode: null, views: new WeakMap() };
+  const nearEnd = new IntersectionObserver((entries) => entries.at(-1).isIntersecting && loadMore(), {
+    rootMargin: "1000px",
+  });
 
-  const watcher = new IntersectionObserver(
-    (entries) => entries.at(-1).isIntersecting && load(first + turns.length, { appends: true }),
-    { rootMargin: "1000px" },
-  );
+  const loadMore = () => load(first + turns.length, { appends: true });
 
-  async function load(start, { appends }) {
-    watcher.disconnect();
+  async function load(from, { appends }) {
+    nearEnd.disconnect();
     const request = ++latestRequest;
-    const found = await get(`${path}/turns/${start}`).catch((error) => ({ error }));
+    const found = await get(`${path}/turns/${from}`, query).catch((error) => ({ error }));
     if (request !== latestRequest) return;
-    if (found.error) {
-      const retry = make("button.link", { onclick: () => load(start, { appends }) }, "Try again");
-      return fill(below, make("p.notice.bad", found.error.message, " ", retry));
+    failure = found.error ? { text: found.error.message, retry: () => load(from, { appends }) } : null;
+    if (!failure) {
+      [turns, first] = appends ? [[...turns, ...found.turns], first] : [found.turns, from];
+      lacksTokenizer = found.lacks_tokenizer;
     }
-    if (!appends) [turns, first] = [[], start];
-    if (!appends) fill(list);
-    turns.push(...found.turns);
-    list.append(...found.turns.map((turn) => turnElement(turn, mode)));
-    const earlier = make(
-      "button.link",
-      { onclick: () => reveal(0) },
-      `Start from the first of ${count} turns`,
-    );
-    fill(
-      above,
-      found.lacks_tokenizer && make("p.notice.warn", NO_TOKENIZER),
-      first > 0 && make("p.more", earlier),
-    );
-    const left = count - first - turns.length;
-    fill(below, left > 0 && counted(left, "more turn"));
-    if (left > 0) watcher.observe(below);
+    redraw();
   }
 
   async function reveal(index) {
     if (!turns[index - first]) await load(index, { appends: false });
-    list.children[index - first]?.scrollIntoView();
+    requestAnimationFrame(() => scrollToTurn(index));
   }
 
-  function show(wanted, start) {
-    const before = mode;
-    mode = wanted;
-    if (!count) fill(element, make("p.empty", "The model was never asked, or never answered."));
-    else if (before === null) load(Math.max(0, Math.min(Math.floor(start), count - 1)), { appends: false });
-    else if (before !== mode)
-      fill(
-        list,
-        turns.map((turn) => turnElement(turn, mode)),
-      );
+  /** A turn may have thousands of tokens, so it is described once for each mode. */
+  function viewOf(turn, mode) {
+    if (drawn.mode !== mode) drawn = { mode, views: new WeakMap() };
+    if (!drawn.views.has(turn)) drawn.views.set(turn, turnView(turn, mode));
+    return drawn.views.get(turn);
   }
 
-  return { element, show, reveal };
+  function ending() {
+    const left = count - first - turns.length;
+    if (failure) return make("p.notice.bad", failure.text, " ", make("button.link", { onclick: failure.retry }, "Try again"));
+    if (!turns.length) return make("p.quiet", "Loading…");
+    const attributes = { key: left, onclick: loadMore, created: (end) => nearEnd.observe(end) };
+    return left > 0 && make("button.link", attributes, counted(left, "more turn"));
+  }
+
+  function view(mode) {
+    const earlier = make("button.link", { onclick: () => reveal(0) }, `Start from the first of ${count} turns`);
+    return make(
+      "div.conversation",
+      lacksTokenizer && make("p.notice.warn", NO_TOKENIZER),
+      first > 0 && make("p.more", earlier),
+      turns.map((turn) => viewOf(turn, mode)),
+      make("div.more", ending()),
+    );
+  }
+
+  load(Math.max(0, Math.min(Math.floor(start), count - 1)), { appends: false });
+  return { view, reveal };
 }

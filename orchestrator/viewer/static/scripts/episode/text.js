@@ -10,10 +10,10 @@ export function longText(text, { lines = 40 } = {}) {
     .split("\n", lines)
     .join("\n");
   if (text.length - start.length < CHARACTERS_PER_LINE) return make("div.text", text);
-  const showAll = () => element.replaceWith(make("div.text", text));
-  const more = make("button.link", { onclick: showAll }, `Show all ${counted(text.length, "character")}`);
-  const element = make("div.text", `${start} … `, more);
-  return element;
+  const label = `Show all ${counted(text.length, "character")}`;
+  return make("div.text", ({ isWhole }, change) =>
+    isWhole ? text : [`${start} … `, make("button.link", { onclick: () => change({ isWhole: true }) }, label)],
+  );
 }
 
 export function fields(pairs) {

@@ -1,75 +1,74 @@
-// A reply token by token, exactly as it was sampled.
+// A reply token by token, exactly as it was sampled. Pointer, touch and keys all move one cursor.
 
-import { fill, hideTooltip, make, showTooltip } from "../dom.js";
+import { find, make } from "../dom.js";
 import { counted, number } from "../format.js";
+import { movedBy } from "../keyboard.js";
+import { hideTooltip, showTooltip } from "../tooltip.js";
+import { klAt, logprobAt, tokenColour } from "./modes.js";
 
-export const MODES = { text: "Text", raw: "Raw", logprob: "Logprob", version: "Version" };
-
-const COLOURS = 6;
-const DEEPEST_LOGPROB = -8;
 const AT_ONCE = 4000;
 
-const tint = (colour, share) => `color-mix(in srgb, ${colour} ${share.toFixed(1)}%, transparent)`;
-const byVersion = (version) => tint(`var(--series-${version % COLOURS})`, 30);
-// The root keeps small doubts visible. JSON has no minus infinity, so that arrives as null.
-const byLogprob = (logprob) =>
-  tint("var(--surprise)", 70 * Math.sqrt(Math.max(0, Math.min(1, (logprob ?? -Infinity) / DEEPEST_LOGPROB))));
-
-export function legend(mode, versions) {
-  const entry = (background, label) => [make("i.swatch", { style: { background } }), label];
-  if (mode === "version")
-    return make(
-      "span.key",
-      versions.map((each) => entry(byVersion(each), `version ${each}`)),
-    );
-  return (
-    mode === "logprob" &&
-    make(
-      "span.key",
-      [0, -0.5, -2, DEEPEST_LOGPROB].map((each) => entry(byLogprob(each), `${each}`)),
-    )
-  );
-}
-
 export function tokens(turn, mode) {
-  const element = make("div.text.tokens", { onpointermove: describe, onpointerleave: hideTooltip });
-  const more = make(
-    "button.link",
-    { onclick: () => draw(turn.ids.length) },
-    `Show all ${counted(turn.ids.length, "token")}`,
-  );
+  const spansIn = (element) => [...element.children].filter((child) => child.localName === "span");
+  const cursorIn = (element) => find("[data-cursor]", element);
 
-  function draw(count) {
-    fill(element, turn.ids.slice(0, count).map(token), count < turn.ids.length && [" … ", more]);
-    return element;
+  function leave({ currentTarget: element }) {
+    cursorIn(element)?.toggleAttribute("data-cursor", false);
+    hideTooltip(element);
   }
+
+  function moveTo(event, index) {
+    const element = event.currentTarget;
+    const span = spansIn(element)[index];
+    leave(event);
+    if (!span) return;
+    span.toggleAttribute("data-cursor", true);
+    if (event instanceof KeyboardEvent) span.scrollIntoView({ block: "nearest" });
+    const { left, bottom } = span.getBoundingClientRect();
+    showTooltip(element, left, bottom - 8, describe(turn, index));
+  }
+
+  const follow = (event) => moveTo(event, spansIn(event.currentTarget).indexOf(event.target));
+  const attributes = {
+    key: "tokens",
+    tabindex: 0,
+    role: "group",
+    "aria-label": "Tokens. The left and right arrows read them.",
+    onpointermove: follow,
+    onpointerdown: follow,
+    onpointerleave: (event) => event.pointerType !== "touch" && leave(event),
+    onblur: leave,
+    onkeyup: (event) => event.key === "Tab" && event.target === event.currentTarget && moveTo(event, 0),
+    onkeydown(event) {
+      if (["ArrowUp", "ArrowDown"].includes(event.key)) return; // they scroll
+      const spans = spansIn(event.currentTarget);
+      const index = movedBy(event, spans.indexOf(cursorIn(event.currentTarget)), spans.length);
+      if (index !== null) moveTo(event, index);
+    },
+  };
 
   function token(id, index) {
-    const span = document.createElement("span");
-    span.textContent = turn.pieces?.[index] ?? `${id} `;
-    span.tokenIndex = index;
+    const text = turn.pieces?.[index] ?? `${id} `;
     // The colour of a line break, or of the first part of a character, needs a sign to show on.
-    if (/^\n*$/.test(span.textContent)) span.dataset.sign = span.textContent ? "↵" : "·";
-    if (mode === "logprob") span.style.backgroundColor = byLogprob(turn.logprobs[index]);
-    if (mode === "version") span.style.backgroundColor = byVersion(turn.versions[index]);
-    return span;
+    const sign = /^\n*$/.test(text) && (text ? "↵" : "·");
+    return make("span", { "data-sign": sign, style: { background: tokenColour(mode, turn, index) } }, text);
   }
 
-  function describe(event) {
-    const index = event.target.tokenIndex;
-    if (index === undefined) return hideTooltip();
-    const logprob = turn.logprobs[index] ?? -Infinity;
-    showTooltip(
-      event,
-      make(
-        "div",
-        make("code", turn.pieces ? JSON.stringify(turn.pieces[index]) : ""),
-        ` id ${turn.ids[index]}`,
-      ),
-      make("div", "logprob ", make("b", String(logprob)), ` (p = ${number(Math.exp(logprob))})`),
-      make("div.quiet", `version ${turn.versions[index]}`),
-    );
-  }
+  return make("div.text.tokens", attributes, ({ count = AT_ONCE }, change) => {
+    const showAll = () => change({ count: turn.ids.length });
+    const more = make("button.link", { onclick: showAll }, `Show all ${counted(turn.ids.length, "token")}`);
+    return [turn.ids.slice(0, count).map(token), count < turn.ids.length && [" … ", more]];
+  });
+}
 
-  return draw(AT_ONCE);
+function describe(turn, index) {
+  const [logprob, teacher] = [turn.logprobs, turn.teacher_logprobs].map((all) => logprobAt(all, index));
+  const wasSampled = logprob !== undefined;
+  return [
+    make("div", make("code", turn.pieces ? JSON.stringify(turn.pieces[index]) : ""), ` id ${turn.ids[index]}`),
+    wasSampled && make("div", "logprob ", make("b", String(logprob)), ` (p = ${number(Math.exp(logprob))})`),
+    teacher !== undefined && make("div", `teacher ${teacher}, KL `, make("b", number(klAt(turn, index)))),
+    teacher === undefined && turn.teacher_logprobs.length > 0 && make("div", "The teacher did not score it."),
+    make("div.quiet", wasSampled ? `version ${turn.versions[index]}` : turn.lacks_loss ? "no loss" : "takes the loss"),
+  ];
 }

@@ -1,7 +1,7 @@
 // One turn: what was new in its prompt, then the reply.
 
 import { make } from "../dom.js";
-import { counted } from "../format.js";
+import { counted, number } from "../format.js";
 import { fields, longText } from "./text.js";
 import { tokens } from "./tokens.js";
 
@@ -14,9 +14,9 @@ const ROLES = {
   prompt: "Prompt",
 };
 
-export function turnElement(turn, wanted) {
+export function turnView(turn, wanted) {
   const mode = turn.is_outside ? "text" : wanted;
-  return make("section.turn", branch(turn), prompt(turn, mode), reply(turn, mode));
+  return make("section.turn", { key: turn.index, "data-turn": turn.index }, branch(turn), prompt(turn, mode), reply(turn, mode));
 }
 
 function branch({ index, parent, is_outside }) {
@@ -28,7 +28,7 @@ function branch({ index, parent, is_outside }) {
 }
 
 function prompt(turn, mode) {
-  if (mode === "raw") return message({ role: "prompt", text: turn.prompt });
+  if (["raw", "loss"].includes(mode)) return message({ role: "prompt", text: turn.prompt });
   // Replies inside a prompt are worked examples or a history written afresh, so they are folded.
   const repeated = turn.messages.findLastIndex(({ role }) => role === "assistant") + 1;
   const earlier = turn.messages.slice(0, repeated).map(message);
@@ -43,7 +43,7 @@ function prompt(turn, mode) {
   ];
 }
 
-function message({ role, text }) {
+export function message({ role, text }) {
   const isKnown = Object.hasOwn(ROLES, role);
   return make(
     `article.message.${isKnown ? role : "prompt"}`,
@@ -59,7 +59,7 @@ function reply(turn, mode) {
   const isEmpty = !(turn.reasoning || turn.content || turn.calls.length || showsTokens);
   return make(
     "article.message.assistant.reply",
-    make("h3", `Turn ${turn.index + 1}`),
+    make("h3", `Turn ${turn.index + 1}`, turn.role !== null && make("span.role", turn.role)),
     make(
       "div.body",
       showsTokens
@@ -71,16 +71,31 @@ function reply(turn, mode) {
           ],
       isEmpty && make("i.quiet", "empty"),
       mode !== "raw" && turn.calls.map(call),
-      make(
-        "footer",
-        make(
-          "span.quiet",
-          [turn.timing, counted(turn.sampled, "token"), `temperature ${turn.temperature}`].join(" · "),
-        ),
-        turn.finish === "length" && make("span.chip.warn", "cut off by length"),
-        turn.malformed > 0 && make("span.chip.warn", counted(turn.malformed, "malformed call")),
-        turn.lacks_loss && make("span.chip", "no loss"),
-      ),
+      mode === "teacher" && turn.teacher_logprobs.length > 0 && turn.temperature !== 1 && tempered(turn),
+      footer(turn),
     ),
+  );
+}
+
+function tempered({ temperature }) {
+  return make(
+    "p.tempered",
+    `The sampler's logprobs are at temperature ${temperature} and the teacher's at 1, `,
+    "so these are not quite the values that training uses.",
+  );
+}
+
+function footer(turn) {
+  const isWritten = !turn.is_outside && turn.ids.length > 0 && turn.logprobs.length === 0;
+  const length = counted(turn.sampled, "token");
+  const facts = isWritten ? [length] : [turn.timing, length, `temperature ${turn.temperature}`];
+  return make(
+    "footer",
+    turn.reward !== null && make("b", `reward ${number(turn.reward)}`),
+    turn.advantage !== null && make("b", `advantage ${number(turn.advantage)}`),
+    make("span.quiet", facts.join(" · ")),
+    turn.finish === "length" && make("span.chip.warn", "cut off by length"),
+    turn.malformed > 0 && make("span.chip.warn", counted(turn.malformed, "malformed call")),
+    turn.lacks_loss ? make("span.chip", "no loss") : isWritten && make("span.chip.good", "takes the loss"),
   );
 }

@@ -1,0 +1,89 @@
+"""What happened to a run between steps: its branching, resumes, changed settings and replaced processes."""
+
+import bisect
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from orchestrator.results.ledger.lines import StepLine
+from orchestrator.results.resuming.differences import shown
+from paceline._core.config.secrets import masked, scrubbed
+from paceline._core.config.tree import dotted
+from paceline._core.errors import FatalError
+from paceline._core.runfolder.faults import recorded_faults
+from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.lookup import read_if_there
+from paceline._core.runfolder.parent import parent_of
+from paceline._core.runfolder.settings import recorded_changes
+
+_START = re.compile(rb"listening at \S+, after step (\d{1,18})")
+_CAUSE_CHARACTERS = 200
+
+
+class Event(msgspec.Struct, frozen=True):
+    """A mark on the curves."""
+
+    step: int
+    """The last step before it."""
+    kind: Literal["branch", "resume", "change", "fault"]
+    text: str
+
+
+class _ConfigChanges(msgspec.Struct):
+    first_step: int
+    changes: dict[str, dict[str, Any]]
+
+
+class EventReader:
+    """Reads a run's events, again and again. What is damaged is left out."""
+
+    def __init__(self, folder: RunFolder, created_at: float) -> None:
+        self._folder, self._created_at = folder, created_at
+        self._starts: list[int] = []
+        self._log_offset = 0
+
+    def events(self, steps: list[StepLine]) -> list[Event]:
+        branch = list(self._branch())
+        found = [*branch, *self._resumes(), *self._config_changes(), *self._live_changes()]
+        found += self._faults(steps, branch[0].step if branch else 0)
+        return sorted(found, key=lambda event: event.step)
+
+    def _branch(self) -> Iterator[Event]:
+        with contextlib.suppress(FatalError):
+            if parent := parent_of(self._folder):
+                yield Event(parent.step, "branch", f"Branched from {Path(parent.run).name}@{parent.step}")
+
+    def _resumes(self) -> list[Event]:
+        """A resume that changed nothing is recorded only in the orchestrator's log."""
+        with contextlib.suppress(OSError), (self._folder.logs / "orchestrator.log").open("rb") as log:
+            log.seek(self._log_offset)
+            for line in log:
+                if line.endswith(b"\n"):
+                    self._log_offset += len(line)
+                    self._starts += map(int, _START.findall(line))
+        return [Event(step, "resume", "Resumed") for step in dict.fromkeys(self._starts[1:])]
+
+    def _config_changes(self) -> Iterator[Event]:
+        for text in (read_if_there(self._folder.changes) or b"").splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                line = msgspec.json.decode(text, type=_ConfigChanges)
+                for key, values in line.changes.items():
+                    was, now = (shown(masked(values.get(name))) for name in ("was", "now"))
+                    yield Event(line.first_step - 1, "change", f"Resumed with {key}: {was} → {now}")
+
+    def _live_changes(self) -> Iterator[Event]:
+        with contextlib.suppress(FatalError):
+            for change in recorded_changes(self._folder):
+                value = shown(masked(change.value))
+                yield Event(change.after_step, "change", f"Set {dotted(change.key)} to {value}")
+
+    def _faults(self, steps: list[StepLine], origin: int) -> Iterator[Event]:
+        for fault in recorded_faults(self._folder):
+            done = bisect.bisect(steps, fault.at - self._created_at, key=lambda line: line.elapsed_s)
+            cause = scrubbed(fault.cause)[:_CAUSE_CHARACTERS]
+            step = steps[done - 1].step if done else origin
+            yield Event(step, "fault", f"Replaced the {fault.role}: {cause}")
