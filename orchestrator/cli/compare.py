@@ -47,7 +47,7 @@ def print_comparison(first: str, second: str | None, as_json: bool) -> None:
     paired = {line.env for pair in pairs for line in pair}
     if not (a.env or b.env) and (left_out := [env for env in a.scored | b.scored if env not in paired]):
         print(f"Left out, with a score on one side only: {', '.join(left_out)}")
-    sections = []
+    sections: list[list[str]] = []
     for before, after in pairs:
         sections += figure_tables(_title(before, after), [("A", before), ("B", after)])
     sections += difference_sections([("A", a.folder), ("B", b.folder)] if second else [(first, a.folder)])

@@ -110,7 +110,7 @@ class ProgressView:
         """Shows a step's timing: beneath the bar on a terminal, and else as a line of its own."""
         bottleneck = (line.bottleneck or "").replace("_", " ")
         self._pace = f", bottleneck: {bottleneck}" if bottleneck else ""
-        if not line.timing:
+        if not (line.timing and self._config.train.samples):  # a demonstration takes no time to play
             return
         if self._bar.live.is_started:
             self._pace += "; a mean episode:"

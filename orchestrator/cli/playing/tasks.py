@@ -8,7 +8,7 @@ from orchestrator.cli.playing.choices import Choice
 from orchestrator.cli.playing.tracebacks import own_traceback
 from orchestrator.results.evals.fingerprint import EnvFingerprint
 from orchestrator.runner.client.rendering import PolicyModels
-from orchestrator.runner.envs import LiveEnv, checked_tasks, env_class, refuse_media, with_model
+from orchestrator.runner.envs import LiveEnv, _close, checked_tasks, env_class, refuse_media, with_model
 from orchestrator.runner.inspection import _inspect_envs
 from paceline._core.config.loading import ParsedConfig
 from paceline._core.config.rules import missing_api_keys
@@ -60,7 +60,7 @@ class TaskFinder:
         (settings,) = inspection.completed(alone).envs().values()
         env = with_model(env_class(settings.env)(**settings.args), self._models.of(settings))
         await call_hook(env.start)
-        stack.push_async_callback(call_hook, env.close)
+        stack.push_async_callback(_close, env)
         tasks = await checked_tasks(env, choice.tasks_split)
         refuse_media(tasks, choice.for_client)
         return LiveEnv(env, settings, tasks, nullcontext(), EnvFingerprint(tasks=len(tasks)))

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
+from orchestrator.cli.columns import printable
 from orchestrator.cli.machine_checks import machine_problems
 from orchestrator.daemon.fleet.fleet import Fleet
 from orchestrator.runner.client.renderer_client import RendererClient
@@ -19,9 +20,11 @@ from paceline._core.config.loading import ParsedConfig
 from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
 from paceline._core.hub import model_folder
+from paceline._core.process.outage import last_line
 from paceline._core.runfolder.layout import RunFolder
 
 _POLL_S = 0.1
+_LOG_LINES = 30
 
 
 class Worker:
@@ -31,11 +34,18 @@ class Worker:
         self._child = child
 
     def raise_if_dead(self) -> None:
-        if self._child:
-            self._child.kill_if_stuck()
-            if not self._child.is_running:
-                cause = self._child.reap()
-                raise FatalError(f"the worker has failed: {cause.text if cause else 'it was told to stop'}")
+        if not (child := self._child):
+            return
+        child.kill_if_stuck()
+        if child.is_running:
+            return
+        cause = child.reap()
+        if cause and cause.fatal:
+            raise FatalError(cause.text)
+        # The log goes with the scratch folder, so its end is shown here.
+        log = child.log.read_text(encoding="utf-8", errors="replace") if child.log else ""
+        lead = f"the worker has failed: {last_line(cause.text) if cause else 'it was told to stop'}"
+        raise FatalError(printable("\n".join([lead, *log.splitlines()[-_LOG_LINES:]])))
 
     async def watch(self) -> None:
         """Raises `FatalError` once the worker is dead, and never returns."""

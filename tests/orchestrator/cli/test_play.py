@@ -15,6 +15,7 @@ from aiohttp import web
 
 from orchestrator.cli.playing.choices import Request, load_choices
 from orchestrator.cli.playing.replies import Replies
+from orchestrator.supervisor.forking.launcher import SERVER_VARIABLE
 from paceline._core.config.schema import EndpointConfig
 from paceline._core.config.tree import ConfigError
 from tests.renderer import stand_ins
@@ -211,3 +212,16 @@ def test_a_signal_ends_the_worker_and_removes_its_folder(tmp_path, tiny_model, c
         process.terminate()
         assert process.wait() == 130
     assert len(family) > 1 and not any(map(is_alive, family)) and not list(tmp_path.glob("paceline-*"))
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_ends_the_command(tiny_model, config):
+    arguments = [*PACELINE, "play", config("Slow"), f"--set=model.name={tiny_model}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, env=os.environ | {SERVER_VARIABLE: "off"}, **pipes) as process:
+        assert any(line.startswith("Task ") for line in process.stdout)
+        children = psutil.Process(process.pid).children()
+        (worker,) = [each for each in children if "inference.engine" in each.cmdline()]
+        worker.kill()
+        _, error = process.communicate()
+    assert process.returncode == 1 and error.startswith("error: the worker has failed")
