@@ -113,10 +113,12 @@ def _holding(folder: RunFolder, model: Path, origin: Origin) -> Iterator[None]:
         except Locked:
             raise FatalError(f"{folder.path} is in use: its eval is already running") from None
         origin.write(folder.evaluated_file)
-        shutil.rmtree(model, ignore_errors=True)  # a command that was killed has left it
+        shutil.rmtree(model, ignore_errors=True)
         remove_partial_folders(folder.path)
         try:
             yield
         finally:
-            was_refused = is_new and not is_there(folder.identity_file)
-            shutil.rmtree(folder.path if was_refused else model, ignore_errors=True)
+            for weights in model.glob("*.safetensors"):  # the viewer still needs the tokenizer
+                weights.unlink()
+            if is_new and not is_there(folder.identity_file):
+                shutil.rmtree(folder.path, ignore_errors=True)

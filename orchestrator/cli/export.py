@@ -8,13 +8,14 @@ from pathlib import Path
 
 from orchestrator.cli.export_description import describe_adapter, describe_export
 from orchestrator.results.kept import step_is_gone
+from orchestrator.results.step_files import open_step
 from paceline._core.config.tree import ConfigError
 from paceline._core.errors import FatalError
 from paceline._core.hub import model_folder
 from paceline._core.model_description import TEXT_FILES
-from paceline._core.process.children import python_command, raise_descriptor_limit
+from paceline._core.process.children import python_command
 from paceline._core.runfolder.layout import RunFolder
-from paceline._core.runfolder.open_files import OpenFiles, copy_file, link_or_copy, open_version
+from paceline._core.runfolder.open_files import OpenFiles, copy_file, link_or_copy
 from paceline._core.runfolder.versions import ADAPTER_FILES, MANIFEST, StoredVersions, newest_version
 
 
@@ -30,7 +31,7 @@ def export_weights(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists and is not an empty folder; choose another")
     with ExitStack() as stack:
-        whole, sources, patches = _open_step(folder, step, stack)
+        whole, sources, patches = _open_weights(folder, step, stack)
         version = whole + len(patches)
         if patches:
             sources |= {name: patches[-1][name] for name in ADAPTER_FILES if name in patches[-1]}
@@ -85,15 +86,14 @@ def _not_rebuilt(folder: RunFolder, version: int, whole: int, problem: str) -> F
     return FatalError(f"version {version} cannot be rebuilt from its patches: {problem}.{advice}")
 
 
-def _open_step(
+def _open_weights(
     folder: RunFolder, step: int | None, stack: ExitStack
 ) -> tuple[int, OpenFiles, list[OpenFiles]]:
     """The last whole version up to the step, its files, and those of the patches since."""
-    raise_descriptor_limit()
     if step == 0:
         return 0, _open_base_model(folder, stack), []
     while version := step or newest_version(folder):
-        if opened := open_version(folder, version, stack):
+        if opened := open_step(folder, version, stack):
             return version - len(opened) + 1, opened[0], opened[1:]
         if step:
             raise step_is_gone(folder, step)

@@ -1,13 +1,13 @@
 """Makes a model's folder of the weights that `RUN_DIR@N` names, for as long as a command needs it."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.export import export_weights
 from orchestrator.results.kept import read_reference, split_reference
+from orchestrator.results.step_files import scratch_beside
 from paceline._core.config.resolved import as_plain
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.settings import recorded_config
@@ -17,7 +17,7 @@ from paceline._core.runfolder.settings import recorded_config
 def model_of(reference: str) -> Iterator[Path]:
     """Yields a Hugging Face folder, which stays whole whatever a live run deletes meanwhile."""
     folder, step = chosen_weights(reference)
-    with _scratch_beside(folder) as scratch:
+    with scratch_beside(folder) as scratch:
         model = Path(scratch).resolve() / "model"
         export_weights(folder, model, step=step, may_link=True)
         yield model
@@ -35,11 +35,3 @@ def inherited_settings(folder: RunFolder) -> dict[str, Any]:
     if not (config := recorded_config(folder)):
         return {}
     return {"model": {"dtype": config.model.dtype}, "renderer": as_plain(config.renderer)}
-
-
-def _scratch_beside(folder: RunFolder) -> tempfile.TemporaryDirectory[str]:
-    """On the run's own disk if we may write there, so that links can stand in for copies."""
-    try:
-        return tempfile.TemporaryDirectory(prefix=".paceline-model-", dir=folder.path.resolve().parent)
-    except OSError:
-        return tempfile.TemporaryDirectory(prefix="paceline-model-")

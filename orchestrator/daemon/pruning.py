@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from orchestrator.results.evals.reuse import announce
-from orchestrator.results.kept import best_line, missing_part, own_lines, steps_on_disk
+from orchestrator.results.kept import best_line, missing_part, own_lines, versions_on_disk
 from orchestrator.results.ledger.journal import JournalReader
 from orchestrator.results.ledger.lines import EvalLine
 from paceline._core.config.best import Criterion, criterion_of
@@ -46,7 +46,7 @@ class Pruner:
     def _best_on_disk(self, criterion: Criterion) -> int | None:
         new = (line for line in self._journal.new_lines() if line.env == criterion.env)
         self._lines |= {line.version: line for line in own_lines(self._folder, new)}
-        there = (self._lines[step] for step in steps_on_disk(self._folder) if step in self._lines)
+        there = (self._lines[step] for step in versions_on_disk(self._folder) if step in self._lines)
         if not (best := best_line(there, criterion)):
             return None
         if criterion.part and best.metrics.get(criterion.part) is None and not self._has_warned:

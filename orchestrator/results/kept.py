@@ -9,6 +9,7 @@ from orchestrator.results.ledger.lines import EvalLine
 from paceline._core.config.best import Criterion, criterion_of
 from paceline._core.config.tree import ConfigError, hint
 from paceline._core.errors import FatalError
+from paceline._core.runfolder.files import numbered_folders
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.parent import parent_of
 from paceline._core.runfolder.settings import recorded_config
@@ -81,7 +82,12 @@ def missing_part(line: EvalLine, part: str) -> str:
 
 
 def steps_on_disk(folder: RunFolder) -> list[int]:
-    """The steps whose weights can be had. Step 0 is the model that the run began with."""
+    """The steps whose weights can be had, as a version or from a checkpoint."""
+    return sorted({*versions_on_disk(folder), *numbered_folders(folder.checkpoints)})
+
+
+def versions_on_disk(folder: RunFolder) -> list[int]:
+    """The steps whose weights are there as they were published. Step 0 is the base model."""
     stored = StoredVersions(folder)
     return [0, *(step for step in sorted(stored.wholes | stored.patches) if step and stored.chain(step))]
 

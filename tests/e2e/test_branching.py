@@ -125,13 +125,30 @@ def test_a_branch_goes_on_with_the_optimizer_and_the_tasks_and_needs_no_parent(c
     assert "holds a branch of" in paceline(*command, "--from", f"{collapsed.folder.path}@20", code=2).stderr
 
 
+def test_a_checkpoint_without_its_version_is_exported_as_that_was(collapsed, tmp_path):
+    """As in the folder of a release that kept no version with a checkpoint."""
+    run = RunFolder(shutil.copytree(collapsed.folder.path, tmp_path / "run"))
+    shutil.rmtree(run.version(10))
+    paceline("export", f"{run.path}@10", tmp_path / "out")
+    made, published = (plain_model(each) for each in (tmp_path / "out", collapsed.folder.version(10)))
+    torch.testing.assert_close(made.state_dict(), published.state_dict(), rtol=0, atol=0)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "run"]
+
+
+def test_step_0_is_the_base_model(collapsed, tiny_model, tmp_path):
+    paceline("export", f"{collapsed.folder.path}@0", tmp_path / "out")
+    exported, base = (plain_model(each).state_dict() for each in (tmp_path / "out", tiny_model))
+    torch.testing.assert_close(exported, base, rtol=0, atol=0)
+
+
 def test_a_step_is_evaluated_on_a_suite_that_names_no_model(collapsed, tmp_path):
     suite = tmp_path / "suite.toml"
     suite.write_text(f'[eval.envs.greets]\nenv = "{GREETS}"\nsampling = {{temperature=0.0, max_tokens=12}}\n')
     paceline("eval", suite, "--on", f"{collapsed.folder.path}@best", cwd=tmp_path)
     results = tmp_path / "runs" / f"suite-run-{collapsed.best}"
     assert [line["score"] for line in OpenedRun(results).evals()] == [collapsed.scores[collapsed.best]]
-    assert not (results / "model").exists()
+    assert (results / "model" / "tokenizer.json").exists()
+    assert not list(results.rglob("*.safetensors"))
     assert "greets" in paceline("compare", collapsed.folder.path, results).stdout
     assert "reusing 3 of 3 tasks" in paceline("eval", results).stdout
     other = ["eval", suite, f"{collapsed.folder.path}@20", f"--set=run.dir={results}"]

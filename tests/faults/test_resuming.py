@@ -73,6 +73,18 @@ def test_a_run_that_format_1_left_when_it_was_killed_opens_whole_and_goes_on(tmp
         assert run.steps()[-1]["lr"] == 0.005 and run.steps()[-1]["grad_norm"] > 0
 
 
+@pytest.mark.slow
+def test_a_run_of_format_1_branches_from_a_step_that_has_only_its_checkpoint(tmp_path, monkeypatch):
+    cache_format_1_model(tmp_path, monkeypatch)
+    with Run(tmp_path, "-", "train.envs.low.args.think_s=0", "run.steps=6") as branch:
+        parent = RunFolder(shutil.copytree(FORMAT_1 / "run", tmp_path / "parent"))
+        shutil.rmtree(parent.version(4))
+        shutil.copy(FORMAT_1 / "config.toml", tmp_path)
+        branch.finish("--from", f"{parent.path}@4")
+        assert [line["step"] for line in branch.steps()] == [1, 2, 3, 4, 5, 6]
+        assert branch.steps()[4]["mismatch"] < 1e-8 < branch.steps()[4]["grad_norm"]
+
+
 def test_a_folder_from_a_newer_release_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99}')
     assert "from a newer Paceline" in paceline("status", tmp_path, code=2).stderr

@@ -13,13 +13,13 @@ from orchestrator.results.ledger.group import Group
 from orchestrator.results.resuming import record
 from orchestrator.results.resuming.branch_ledger import copy_ledger
 from orchestrator.results.status import Status, write_status
+from orchestrator.results.step_files import open_step
 from paceline._core.config.schema import Config
 from paceline._core.config.tree import ConfigError
-from paceline._core.process.children import raise_descriptor_limit
 from paceline._core.runfolder import files
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import entries_of, is_there, read_if_there
-from paceline._core.runfolder.open_files import OpenFiles, link_or_copy, open_all, open_version
+from paceline._core.runfolder.open_files import OpenFiles, link_or_copy, open_all
 from paceline._core.runfolder.parent import Origin
 from paceline._core.runfolder.step_settings import History
 
@@ -69,9 +69,8 @@ def _fill(branch: RunFolder, parent: RunFolder, step: int, config: Config) -> No
 
 def _carry_weights(branch: RunFolder, parent: RunFolder, step: int) -> int:
     """Returns the step of the checkpoint, or 0. If it is an earlier one, the trainer replays the rest."""
-    raise_descriptor_limit()
     with ExitStack() as stack:
-        if not (chain := open_version(parent, step, stack)):
+        if not (chain := open_step(parent, step, stack)):
             raise step_is_gone(parent, step)
         whole = step - len(chain) + 1
         targets = [branch.version(whole), *map(branch.patch, range(whole + 1, step + 1))]

@@ -11,7 +11,7 @@ from orchestrator.cli.targets import Targets, sort_targets
 from orchestrator.cli.training import prepare_training
 from orchestrator.daemon.pruning import Pruner
 from orchestrator.results.evals.reuse import notices_file
-from orchestrator.results.kept import best_step, read_reference, require_step, steps_on_disk
+from orchestrator.results.kept import best_step, read_reference, require_step, steps_on_disk, versions_on_disk
 from orchestrator.results.ledger import journal
 from orchestrator.results.ledger.aggregate import eval_line
 from orchestrator.results.ledger.ledger import Ledger
@@ -57,7 +57,7 @@ def score(run, step, value, env="test", **parts):
 def prune(folder, newest, leases=(), best="test"):
     """Each time with a new pruner, as after a kill."""
     Pruner(config_of(folder.path, best), folder).prune(newest, leases, (), ())
-    assert steps_on_disk(folder)[1:] == numbered_folders(folder.checkpoints)
+    assert versions_on_disk(folder)[1:] == numbered_folders(folder.checkpoints)
     return steps_on_disk(folder)[1:]
 
 
@@ -99,7 +99,7 @@ def test_a_part_decides_and_a_misspelt_one_still_keeps_a_step(run):
     with pytest.raises(ConfigError, match="did you mean brevity"):
         best_step(folder)
     Pruner(misspelt, folder).prune(3, (), (), ())
-    assert steps_on_disk(folder) == [0, 1, 3]
+    assert versions_on_disk(folder) == [0, 1, 3]
     assert "reports no brevety" in notices_file(folder).read_text()
 
 
