@@ -10,7 +10,6 @@ from selenium import webdriver
 from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.pointer_input import PointerInput
-from selenium.webdriver.support.select import Select
 
 PROGRAMS = {"chromium": ("chromium", "chromedriver"), "firefox": ("firefox-esr", "geckodriver")}
 _PATIENCE_S = 40
@@ -134,8 +133,9 @@ class Page:
         self.find(selector, text).click()
 
     def choose(self, selector, value):
-        self.find(f'{selector} option[value="{value}"]')
-        Select(self.find(selector)).select_by_value(value)
+        eventually(lambda: value in self.each(f"{selector} option", "e.value"))
+        menu = self.find(selector)
+        self.js("[...arguments[0].options].find((each) => each.value === arguments[1])", menu, value).click()
 
     def press(self, *keys):
         webdriver.ActionChains(self.driver).send_keys(*keys).perform()

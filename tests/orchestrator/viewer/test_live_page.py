@@ -39,7 +39,7 @@ def live(tmp_path_factory):
         with ScriptedRun(tmp_path_factory.mktemp("live"), 100_000, *settings) as run:
             run.folder.logs.mkdir(parents=True)  # the output goes where Slurm would put it
             (run.home / "orchestrator.out").symlink_to(run.folder.logs / "orchestrator.log")
-            run.start_role("trainer", "--seconds=0.7")
+            run.start_role("trainer", "--seconds=1")
             supervisor = run.start(command="orchestrator")
             wait_until(run.folder.identity_file.exists)
             command = [sys.executable, "-m", scripted_tool_use.__name__, run.folder.path]
@@ -68,6 +68,18 @@ def wait_for_steps(page, count):
 
 def open_group(page):
     return re.search(r"group (\d+)", page.find(".title .quiet").text)[1]
+
+
+def steps_in_tooltip(page):
+    """The first and the last: on a slow machine the run gets so long that a point stands for several."""
+    steps = re.findall(r"\d+", page.find("#tooltip div", "low · step").get_attribute("textContent"))
+    return int(steps[0]), int(steps[-1])
+
+
+def expect_steps(page, first, last):
+    """The list has these steps, and the pane one of them."""
+    eventually(lambda: page.each("[name^=step_]", "e.value"), lambda found: found == [str(first), str(last)])
+    eventually(lambda: any(f"low · step {n} ·" in page.find(".title").text for n in range(first, last + 1)))
 
 
 def is_in_view(page, selector):
@@ -145,10 +157,13 @@ def test_keys_pick_a_point_and_read_a_token(page, live):
     page.press(Keys.TAB, Keys.TAB, Keys.TAB)
     assert page.focused() == page.find(CHART)
     assert page.each(CHART, "getComputedStyle(e).outlineStyle") == ["solid"]
-    page.press(Keys.HOME, Keys.RIGHT, Keys.RIGHT, Keys.LEFT)
-    page.expect("#tooltip div:first-child", "low · step 2")
+    page.press(Keys.HOME)
+    start = steps_in_tooltip(page)
+    page.press(Keys.RIGHT, Keys.RIGHT, Keys.LEFT)
+    second = steps_in_tooltip(page)
+    assert (start[0], second[0]) == (1, start[1] + 1)
     page.press(Keys.ENTER)
-    page.expect_in(".title", "low · step 2 ·")
+    expect_steps(page, *second)
 
     page.open(f"{live}#show=logprob&stop=done").find(".tokens")
     page.press(Keys.TAB)
@@ -168,7 +183,7 @@ def test_a_tap_picks_a_point_and_reads_a_token(page, live):
     page.tap(".tokens span")
     page.expect("#tooltip code", '"<tool_call>"')
     page.tap(CHART, 0.01)
-    page.expect_in(".title", "low · step 1 ·")
+    expect_steps(page, 1, steps_in_tooltip(page)[1])
 
 
 def test_the_pane_follows_a_point_or_a_filter_and_comes_into_view(page, live):
@@ -188,16 +203,15 @@ def test_the_pane_follows_a_point_or_a_filter_and_comes_into_view(page, live):
 
 def test_a_click_on_a_live_chart_picks_the_step_in_the_tooltip(page, live):
     page.open(live).pointer((CHART, 0.8))
-    named = page.find("#tooltip div", "step").text
+    named = steps_in_tooltip(page)
     wait_for_steps(page, 4)
     page.expect("#rewards .held", "New steps wait while you point here")
     page.pointer((CHART, 0.8), "down", "up")
-    page.expect_in(".title", f"{named} ·")
+    expect_steps(page, *named)
 
 
 def test_a_failure_in_setup_is_counted_and_shows_its_prompt_and_place(page, live):
     page.open(f"{live}#env=train/low").click("#failures summary")
-    page.click("#failures tr", "train/low")
     page.find("#failures tr", "train/low").find_element("css selector", "button").click()
     page.expect_in(".error .text", "LookupError: no such harbour")
     page.expect(".message.user .text", "High tide at port 3 (train)?")
