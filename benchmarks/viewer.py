@@ -113,8 +113,7 @@ def measure_server(url: str, server: psutil.Process) -> None:
     def timed(label: str, paths: list[str]) -> None:
         before = cpu_s()
         for path in paths:
-            while get(path).get("unread"):
-                pass
+            get(path)
         report(label, (cpu_s() - before) / len(paths))
 
     while (run := get("run"))["problem"]:
@@ -126,8 +125,7 @@ def measure_server(url: str, server: psutil.Process) -> None:
     timed("A poll that finds nothing new", [f"run?known={run['revision']}"] * REPEATS * 5)
     timed("Filter by env, step and reward", ["groups?env=train/code&step_min=100&reward_max=0.3"] * REPEATS)
     timed("Sort all by reward", ["groups?order=lowest"] * REPEATS)
-    timed("Filter by stop reason, first time", ["groups?stop=timeout"])
-    timed("Filter by stop reason, afterwards", ["groups?stop=length"] * REPEATS)
+    timed("Filter by stop reason", ["groups?stop=length"] * REPEATS)
     timed("Open the first episode, with the tokenizer's load", ["groups/1/episodes/0/turns/0"])
     some = random.Random(1).choices(range(1, groups + 1), k=REPEATS)
     timed("Open an episode", [f"groups/{group}/episodes/0/turns/0" for group in some])

@@ -4,7 +4,7 @@ A figure is named `SPLIT/FIELD`, as in `train/turns` and `eval/metrics.format`, 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -43,7 +43,7 @@ class _Sample(msgspec.Struct):
 def figure_names(snapshot: Snapshot) -> list[str]:
     trained = [figures for line in snapshot.steps for figures in line.envs.values()]
     names = {f"train/{field}" for field in _fields_in(trained)}
-    names |= {f"eval/{field}" for field in _fields_in(list(snapshot.evals))}
+    names |= {f"eval/{field}" for field in _fields_in(snapshot.evals)}
     if any(any(figures.tasks.values()) for figures in trained):
         names.add("train/tasks")
     if snapshot.evals:
@@ -69,7 +69,7 @@ def figure_curves(snapshot: Snapshot, name: str) -> list[Curve]:
     return [Curve(env, part, curves[env, part]) for env, part in sorted(curves)]
 
 
-def _fields_in(lines: list[EnvFigures] | list[EpisodeFigures]) -> set[str]:
+def _fields_in(lines: Sequence[EpisodeFigures]) -> set[str]:
     fields = {name for name in _MEANS if any(getattr(line, name) is not None for line in lines)}
     fields |= {name for name in ("roles", "stops", "failures") if any(getattr(line, name) for line in lines)}
     return fields | {_METRIC + name for name in set[str]().union(*(line.metrics for line in lines))}

@@ -11,7 +11,7 @@ from orchestrator.viewer import server
 from orchestrator.viewer.access import TOKEN_VARIABLE
 from paceline._core.process.listening import listen
 from tests.support.runs import Run, paceline, wait_until
-from tests.support.scripted_folders import varied_run
+from tests.support.scripted_folders import ScriptedRun, varied_run
 from tests.support.viewing import viewer
 
 
@@ -35,6 +35,11 @@ def test_it_takes_several_runs_and_tells_those_of_one_name_apart(tmp_path):
 
 def test_it_refuses_what_is_not_a_run(tmp_path):
     assert "is not a run folder" in paceline("view", tmp_path, code=2).stderr
+
+
+def test_it_refuses_more_runs_than_its_limit(tmp_path):
+    folders = [ScriptedRun(tmp_path / str(number)).close().path for number in range(25)]
+    assert "at most 24 runs" in paceline("view", *folders, code=2).stderr
 
 
 def test_off_loopback_it_makes_a_token(tmp_path, monkeypatch, capsys):
