@@ -74,10 +74,14 @@ def staging_folder(final: Path) -> Path:
 
 def commit_folder(final: Path) -> None:
     staging = staging_folder(final)
-    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-        list(threads.map(sync, [*staging.rglob("*"), staging]))
+    sync_tree(staging)
     staging.rename(final)
     sync(final.parent)
+
+
+def sync_tree(folder: Path) -> None:
+    with ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        list(threads.map(sync, [*folder.rglob("*"), folder]))
 
 
 def remove_folder(folder: Path) -> None:
@@ -103,6 +107,12 @@ def _delete(folder: Path) -> None:
 
 def numbered_folders(parent: Path) -> list[int]:
     return sorted(int(entry.name) for entry in entries_of(parent) if entry.name.isdecimal())
+
+
+def staged_folders(parent: Path) -> list[int]:
+    """The numbers of the folders that are still being built."""
+    names = (entry.name for entry in entries_of(parent) if entry.name.startswith(_PARTIAL))
+    return sorted(int(number) for name in names if (number := name.removeprefix(_PARTIAL)).isdecimal())
 
 
 def sync(path: Path) -> None:
