@@ -1,16 +1,15 @@
 """Loads a config for a command, with the checks that need more than the config: user code and the model."""
 
-import math
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.cli.epochs import last_step
 from orchestrator.cli.ignored_keys import ignored_key_notes
 from orchestrator.cli.machine_checks import machine_problems
 from orchestrator.cli.teacher_checks import teacher_problems
 from orchestrator.cluster.slurm.rules import slurm_problems
-from orchestrator.daemon.schedule.task_order import draws_in_epochs
 from orchestrator.daemon.trackers.problems import tracker_problems
 from orchestrator.runner.inspection import inspect_safely
 from paceline._core.config.loading import ParsedConfig, parse_config
@@ -35,6 +34,7 @@ def checked_config(
     tries_tasks: bool = False,
     defaults: Mapping[str, Any] = {},
     settings: Mapping[str, Any] = {},
+    parent: str | None = None,
 ) -> Config:
     """Nothing is downloaded for a config that has a mistake. `starts` names the roles for this machine."""
 
@@ -66,7 +66,7 @@ def checked_config(
         sys.stderr.writelines(f"{note}\n" for note in inspection.notes)
         parsed = replace(parsed, whole=inspection.completed(parsed.whole))
         if inspection.task_counts:
-            parsed = replace(parsed, whole=_with_steps_of_epochs(parsed, inspection.task_counts))
+            parsed = replace(parsed, whole=_with_steps_of_epochs(parsed, inspection.task_counts, parent))
     if fetch_model:
         parsed.refuse(_model_problems(config, is_runner))
     config = parsed.checked()  # the model's context is known by now
@@ -77,14 +77,12 @@ def checked_config(
     return config
 
 
-def _with_steps_of_epochs(parsed: ParsedConfig, task_counts: dict[str, int]) -> Config:
+def _with_steps_of_epochs(parsed: ParsedConfig, task_counts: dict[str, int], parent: str | None) -> Config:
     """A `run.steps` that the config gives can only end the run sooner."""
-    config = parsed.whole
-    groups = sum(draws_in_epochs(config, task_counts).values())
-    steps = math.ceil(groups / config.train.groups_per_step)
+    steps = last_step(parsed.whole, task_counts, parent)
     if parsed.tree.find(("run", "steps")):
-        steps = min(steps, config.run.steps)
-    return with_value(config, ("run", "steps"), steps)
+        steps = min(steps, parsed.whole.run.steps)
+    return with_value(parsed.whole, ("run", "steps"), steps)
 
 
 def _model_problems(config: Config, is_runner: bool) -> list[Problem]:

@@ -36,6 +36,6 @@ def prepare_training(
     if not (files or settings):
         raise ConfigError("name a config, or the folder of a run to resume")
     config = checked_config(
-        files, [*implied, *assignments], purpose="train", starts=ALL_ROLES, settings=settings
+        files, [*implied, *assignments], purpose="train", starts=ALL_ROLES, settings=settings, parent=parent
     )
     return config, ensure_branch(parent, config) if parent else []

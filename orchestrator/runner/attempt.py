@@ -56,6 +56,8 @@ class Attempt:
 
     def set_score(self, given: object) -> None:
         score = read_score(given)
+        if self.record.role_rewards and not score.roles:
+            raise ValueError("score gave rewards for roles, so score_group must give a Score with them too")
         self.episode.metrics.update(score.parts)
         self.keep_metrics()
         self.record.reward = self.episode.reward = score.reward

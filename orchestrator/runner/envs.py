@@ -119,7 +119,7 @@ def with_model(env: Env, model: Model) -> Env:
 async def _start(settings: EnvConfig, model: Model, stack: AsyncExitStack) -> Env:
     env = with_model(env_class(settings.env)(**settings.args), model)
     await call_hook(env.start)
-    stack.push_async_callback(_close, env)
+    stack.push_async_callback(close_env, env)
     if type(env).play is Env.play:  # so that a bad tool stops the start, and not every episode
         tools_by_name(env.tools)
     return env
@@ -140,7 +140,7 @@ async def checked_tasks(env: Env, split: Split) -> Sequence[Task]:
     return tasks
 
 
-async def _close(env: Env) -> None:
+async def close_env(env: Env) -> None:
     try:
         await call_hook(env.close)
     except BaseException:

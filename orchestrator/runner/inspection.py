@@ -83,7 +83,7 @@ def inspect_safely(config: Config, whole: Config, will_play: bool, tries_tasks: 
 
 
 def _inspect(config: Config, whole: Config, will_play: bool, tries_tasks: bool) -> Inspection:
-    found = _inspect_envs(config, whole, will_play, tries_tasks)
+    found = inspect_envs(config, whole, will_play, tries_tasks)
     for key, reference in _named_functions(config).items():
         try:
             if not callable(load_named(reference)):
@@ -105,7 +105,7 @@ def _inspect(config: Config, whole: Config, will_play: bool, tries_tasks: bool) 
     return found
 
 
-def _inspect_envs(config: Config, whole: Config, will_play: bool, tries_tasks: bool) -> Inspection:
+def inspect_envs(config: Config, whole: Config, will_play: bool, tries_tasks: bool) -> Inspection:
     found = Inspection()
     refusals: dict[str, list[Problem]] = {}  # by message, since a copy repeats its original's
     built: dict[str, Env | None] = {}  # so that a copy does not read the files again

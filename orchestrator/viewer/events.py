@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +19,6 @@ from paceline._core.runfolder.lookup import read_if_there
 from paceline._core.runfolder.parent import parent_of
 from paceline._core.runfolder.settings import recorded_changes
 
-_START = re.compile(rb"listening at \S+, after step (\d{1,18})")
 _CAUSE_CHARACTERS = 200
 
 
@@ -33,9 +31,17 @@ class Event(msgspec.Struct, frozen=True):
     text: str
 
 
-class _ConfigChanges(msgspec.Struct):
+class _Resume(msgspec.Struct):
+    """A line of resumes.jsonl or changes.jsonl."""
+
     first_step: int
-    changes: dict[str, dict[str, Any]]
+    changes: dict[str, dict[str, Any]] = {}
+
+
+def _lines(path: Path) -> Iterator[_Resume]:
+    for text in (read_if_there(path) or b"").splitlines():
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            yield msgspec.json.decode(text, type=_Resume)
 
 
 class EventReader:
@@ -43,13 +49,12 @@ class EventReader:
 
     def __init__(self, folder: RunFolder, created_at: float) -> None:
         self._folder, self._created_at = folder, created_at
-        self._starts: list[int] = []
-        self._log_offset = 0
 
     def events(self, steps: list[StepLine]) -> list[Event]:
         branch = list(self._branch())
-        found = [*branch, *self._resumes(), *self._config_changes(), *self._live_changes()]
-        found += self._faults(steps, branch[0].step if branch else 0)
+        origin = branch[0].step if branch else 0
+        found = [*branch, *self._resumes(origin), *self._config_changes(), *self._live_changes()]
+        found += self._faults(steps, origin)
         return sorted(found, key=lambda event: event.step)
 
     def _branch(self) -> Iterator[Event]:
@@ -57,23 +62,16 @@ class EventReader:
             if parent := parent_of(self._folder):
                 yield Event(parent.step, "branch", f"Branched from {Path(parent.run).name}@{parent.step}")
 
-    def _resumes(self) -> list[Event]:
-        """A resume that changed nothing is recorded only in the orchestrator's log."""
-        with contextlib.suppress(OSError), (self._folder.logs / "orchestrator.log").open("rb") as log:
-            log.seek(self._log_offset)
-            for line in log:
-                if line.endswith(b"\n"):
-                    self._log_offset += len(line)
-                    self._starts += map(int, _START.findall(line))
-        return [Event(step, "resume", "Resumed") for step in dict.fromkeys(self._starts[1:])]
+    def _resumes(self, origin: int) -> Iterator[Event]:
+        for line in _lines(self._folder.resumes):
+            if line.first_step - 1 > origin:  # a branch's own start has its mark already
+                yield Event(line.first_step - 1, "resume", "Resumed")
 
     def _config_changes(self) -> Iterator[Event]:
-        for text in (read_if_there(self._folder.changes) or b"").splitlines():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-                line = msgspec.json.decode(text, type=_ConfigChanges)
-                for key, values in line.changes.items():
-                    was, now = (shown(masked(values.get(name))) for name in ("was", "now"))
-                    yield Event(line.first_step - 1, "change", f"Resumed with {key}: {was} → {now}")
+        for line in _lines(self._folder.changes):
+            for key, values in line.changes.items():
+                was, now = (shown(masked(values.get(name))) for name in ("was", "now"))
+                yield Event(line.first_step - 1, "change", f"Resumed with {key}: {was} → {now}")
 
     def _live_changes(self) -> Iterator[Event]:
         with contextlib.suppress(FatalError):

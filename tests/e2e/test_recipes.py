@@ -1,7 +1,10 @@
 """SFT and distillation in whole runs, with tiny real models."""
 
+import json
+
 import pytest
 
+import orchestrator
 from tests.support.models import plain_logprobs, plain_model
 from tests.support.runs import ENVS, Run, turns_of
 
@@ -40,6 +43,20 @@ def test_sft_alone_starts_no_worker_and_takes_each_row_once_an_epoch(tmp_path, t
     assert steps[0]["loss"] == pytest.approx(-sum(logprobs).item() / len(logprobs), abs=1e-4)
     held_out = {line["step"]: line["held_out_loss"]["low"] for line in steps if line["held_out_loss"]}
     assert list(held_out) == [2, 4, 5] and held_out[5] < held_out[2] < steps[0]["loss"]
+
+
+@pytest.mark.slow
+def test_more_epochs_lose_no_row_to_the_short_step_in_a_branch_or_a_resume(tmp_path, tiny_model):
+    settings = [f"train.envs.low={{env='{ENVS}:Written', objective='sft', args.train_tasks=10}}"]
+    settings += ["eval.envs.held_out.enabled=false", "run={epochs=1, steps=100}", "train.groups_per_step=4"]
+    with Run(tmp_path, tiny_model, *settings) as run:
+        run.finish()
+        run.finish("--set=run.epochs=2", f"--set=run.dir={tmp_path}/branch", f"--from={run.folder.path}@3")
+        run.finish("--set=run.epochs=2")
+        assert "Nothing to train" in run.finish("--set=run.epochs=2")
+    for folder in (run.folder.path, tmp_path / "branch"):
+        assert [line["episodes"] for line in orchestrator.Run(folder).metrics()] == [4, 4, 2, 4, 4, 2]
+    assert [json.loads(line)["first_step"] for line in run.folder.resumes.read_text().splitlines()] == [4]
 
 
 @pytest.mark.slow

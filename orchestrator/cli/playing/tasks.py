@@ -8,8 +8,8 @@ from orchestrator.cli.playing.choices import Choice
 from orchestrator.cli.playing.tracebacks import own_traceback
 from orchestrator.results.evals.fingerprint import EnvFingerprint
 from orchestrator.runner.client.rendering import PolicyModels
-from orchestrator.runner.envs import LiveEnv, _close, checked_tasks, env_class, refuse_media, with_model
-from orchestrator.runner.inspection import _inspect_envs
+from orchestrator.runner.envs import LiveEnv, checked_tasks, close_env, env_class, refuse_media, with_model
+from orchestrator.runner.inspection import inspect_envs
 from paceline._core.config.loading import ParsedConfig
 from paceline._core.config.rules import missing_api_keys
 from paceline._core.config.schema import Config
@@ -55,12 +55,12 @@ class TaskFinder:
         alone = choice.alone_in(self._config)
         self._parsed.refuse(missing_api_keys(alone))
         # In this process, where a run's command would use another: the env is to be imported here anyway.
-        inspection = _inspect_envs(alone, self._parsed.whole, will_play=True, tries_tasks=False)
+        inspection = inspect_envs(alone, self._parsed.whole, will_play=True, tries_tasks=False)
         self._parsed.refuse(inspection.problems)
         (settings,) = inspection.completed(alone).envs().values()
         env = with_model(env_class(settings.env)(**settings.args), self._models.of(settings))
         await call_hook(env.start)
-        stack.push_async_callback(_close, env)
+        stack.push_async_callback(close_env, env)
         tasks = await checked_tasks(env, choice.tasks_split)
         refuse_media(tasks, choice.for_client)
         return LiveEnv(env, settings, tasks, nullcontext(), EnvFingerprint(tasks=len(tasks)))

@@ -1,4 +1,4 @@
-"""resolved.toml and changes.jsonl. A command's config enters them only once it has trained a step.
+"""resolved.toml, changes.jsonl and resumes.jsonl. A command enters them only once it has trained a step.
 
 Until then it waits in `live/`, so a command that is refused, fails early or has nothing to do leaves no mark.
 """
@@ -31,11 +31,16 @@ class _Command(msgspec.Struct):
     is_recorded: bool = False
 
 
-class _Changes(msgspec.Struct):
-    """A line of changes.jsonl."""
+class _Resume(msgspec.Struct):
+    """A line of resumes.jsonl."""
 
     first_step: int
     at: float
+
+
+class _Changes(_Resume):
+    """A line of changes.jsonl."""
+
     changes: dict[str, dict[str, Any]]
 
 
@@ -83,6 +88,7 @@ def record_if_trained(folder: RunFolder) -> bool:
     if not (config.train.envs and command.is_accepted and newest_version(folder) >= command.first_step):
         return False
     _add_changes(folder, trained_config(folder), config, command.first_step)
+    _add_line(folder.resumes, _Resume(command.first_step, time.time()))
     _record(folder, command)
     _write(folder, command)
     return True
@@ -102,7 +108,7 @@ def begin_branch(branch: RunFolder, parent: RunFolder, step: int, config: Config
 def _add_changes(folder: RunFolder, earlier: Config | None, config: Config, first_step: int) -> None:
     if earlier and (found := differences(earlier, config)):
         changes = {dotted(each.key): {"was": each.was, "now": each.now} for each in found}
-        _add_line(folder, _Changes(first_step, time.time(), changes))
+        _add_line(folder.changes, _Changes(first_step, time.time(), changes))
 
 
 def _record(folder: RunFolder, command: _Command) -> None:
@@ -110,12 +116,12 @@ def _record(folder: RunFolder, command: _Command) -> None:
     command.is_recorded = True
 
 
-def _add_line(folder: RunFolder, line: _Changes) -> None:
-    """Adds a line to changes.jsonl, in place of one for the same step that a crash left."""
+def _add_line(path: Path, line: _Resume) -> None:
+    """Adds a line to a file, in place of one for the same step that a crash left."""
     same_step = b'{"first_step":%d,' % line.first_step
-    lines = (read_if_there(folder.changes) or b"").splitlines()
+    lines = (read_if_there(path) or b"").splitlines()
     lines = [*(each for each in lines if not each.startswith(same_step)), msgspec.json.encode(line)]
-    write_atomically(folder.changes, b"\n".join(lines) + b"\n")
+    write_atomically(path, b"\n".join(lines) + b"\n")
 
 
 def _read(folder: RunFolder) -> _Command | None:

@@ -39,6 +39,7 @@ class RunFolder:
         self.identity_file = self.path / "run.json"
         self.resolved_config = self.path / "resolved.toml"
         self.changes = self.path / "changes.jsonl"
+        self.resumes = self.path / "resumes.jsonl"
         self.step_settings = self.path / "step-settings.toml"
         self.ledger = self.path / "ledger.sqlite"
         self.metrics = self.path / "metrics.jsonl"

@@ -8,7 +8,7 @@ from paceline.envs._shared.core import Message, ToolSchema, as_messages, medium_
 from paceline.envs._shared.formats.base import folded
 from paceline.envs._shared.formats.limits import check_nesting
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def decoded(value: Any) -> Any:
@@ -27,7 +27,7 @@ def is_chat(value: Any) -> bool:
     return (
         isinstance(value, list)
         and bool(value)
-        and all(isinstance(item, dict) and item.get("role") in _ROLES for item in value)
+        and all(isinstance(item, dict) and item.get("role") in ROLES for item in value)
     )
 
 

@@ -7,7 +7,7 @@ from paceline.envs._shared.arguments import as_list
 from paceline.envs._shared.core import Message, as_messages
 from paceline.envs._shared.formats.base import Row
 from paceline.envs.dataset.cells import as_text, cell, filled, is_empty
-from paceline.envs.dataset.chat import decoded, is_chat
+from paceline.envs.dataset.chat import ROLES, decoded, is_chat
 
 COLUMNS = ("messages", "conversations", "conversation")
 COMPLETION = "completion"
@@ -70,8 +70,13 @@ def calls_of_reply(message: Message) -> list[tuple[Any, Any]]:
 def _messages(name: str, items: Any) -> list[Message]:
     if isinstance(items, list) and all(isinstance(item, dict) and "from" in item for item in items):
         items = _from_sharegpt(name, items)
-    if not is_chat(items):
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         raise ValueError(f"{name!r} must be a list of messages, each with a role and content")
+    for index, item in enumerate(items):
+        if not is_chat([item]):
+            raise ValueError(f"{name}[{index}] has the role {item.get('role')!r}, none of {', '.join(ROLES)}")
+        if item["role"] == "assistant" and item.get("content") is None and is_empty(item.get("tool_calls")):
+            raise ValueError(f"{name}[{index}] is the assistant's, but has neither content nor tool calls")
     return [_without_gaps(item) for item in items]
 
 

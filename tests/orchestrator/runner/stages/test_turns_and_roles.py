@@ -114,3 +114,11 @@ async def test_a_mistake_fails_the_episode_and_names_its_line(mistake, message):
     record, summary = await played(play=play, score=lambda self, episode: mistake(episode))
     assert summary.drop_reason == "errors" and message in record.episodes[0].error
     assert [(each.count, bool(each.place)) for each in summary.failures] == [(2, True)]
+
+
+async def test_score_group_cannot_drop_the_roles_rewards_unnoticed():
+    def score(self, episode):
+        return Score(0.0, roles={"solver": 1.0})
+
+    record, _ = await played(score=score, score_group=lambda self, episodes: [1.0, 2.0])
+    assert all("must give a Score with them too" in episode.error for episode in record.episodes)

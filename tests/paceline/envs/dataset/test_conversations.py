@@ -83,6 +83,8 @@ async def test_a_row_that_is_too_long_is_dropped_by_name(tmp_path):
         ([SHAREGPT[0], {"from": "function_call", "value": "tide()"}], "must hold a call as JSON"),
         ([user([{"type": "image_url", "image_url": "x"}]), answer("A boat.")], "text only"),
         ([user("Tide?"), answer("High.", weight=0.5)], "weight must be 0 or 1, not 0.5"),
+        ([{"role": "User", "content": "Tide?"}], "has the role 'User', none of system"),
+        ([user("Tide?"), answer(None)], "has neither content nor tool calls"),
         ("Tide?", "must be a list of messages"),
     ],
 )
