@@ -104,7 +104,6 @@ class Checkpoints(BackgroundJob):
         """Returns once the state is copied to host memory."""
         self.wait()
         staging = files.staging_folder(self._folder.checkpoint(step))
-        staging.mkdir(parents=True, exist_ok=True)  # from now on, the orchestrator spares this step's version
         # Copying ahead would open a CUDA context on the first GPU, from every rank.
         writer = uncached_writer(staging, per_thread_copy_ahead=0)
         writing: Any = dcp.async_save(

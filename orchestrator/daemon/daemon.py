@@ -115,7 +115,6 @@ class Daemon:
                 tasks = [group.create_task(part.run()) for part in parts]
                 tasks.append(group.create_task(self._local_runners.run(has_trained=step > 0)))
                 final_state = await self._loop()
-                self._start_pruning()  # the last checkpoint has freed the version of an earlier one
                 was_asked_to_stop = await asyncio.to_thread(latest_stop, self._folder) != earlier_stop
                 await self._joined_runners.dismiss(is_final=final_state == "done" or was_asked_to_stop)
                 for task in tasks:

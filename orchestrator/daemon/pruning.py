@@ -29,7 +29,7 @@ class Pruner:
         """`in_use` are the versions that workers may yet load, and `held` those that they have."""
         if self._criterion:
             self._keep_only_best(self._criterion, newest, leases)
-        spared = kept_steps.spared_versions(self._folder, self._settings.keep_checkpoints)
+        spared = kept_steps.marked_steps(self._folder)
         remove_old_versions(self._folder, newest, {*leases, *in_use, *spared}, held)
 
     def _keep_only_best(self, criterion: Criterion, newest: int, leases: Collection[int]) -> None:

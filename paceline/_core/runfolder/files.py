@@ -109,12 +109,6 @@ def numbered_folders(parent: Path) -> list[int]:
     return sorted(int(entry.name) for entry in entries_of(parent) if entry.name.isdecimal())
 
 
-def staged_folders(parent: Path) -> list[int]:
-    """The numbers of the folders that are still being built."""
-    names = (entry.name for entry in entries_of(parent) if entry.name.startswith(_PARTIAL))
-    return sorted(int(number) for name in names if (number := name.removeprefix(_PARTIAL)).isdecimal())
-
-
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

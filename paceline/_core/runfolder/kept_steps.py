@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from paceline._core.runfolder.files import numbered_folders, remove_folder, staged_folders, write_atomically
+from paceline._core.runfolder.files import numbered_folders, remove_folder, write_atomically
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import entries_of, read_if_there, remove_if_there
 
@@ -40,12 +40,6 @@ def candidates(folder: RunFolder, criterion: str) -> set[int]:
     """The steps that are marked as the best by this criterion, or as the next that may be."""
     steps = (step for step, reasons in marked_steps(folder).items() if "best" in reasons)
     return {step for step in steps if read_if_there(_file(folder, step, "best")) == criterion.encode()}
-
-
-def spared_versions(folder: RunFolder, keep_checkpoints: int) -> set[int]:
-    """The marked steps, and those of the newest checkpoints, one that is being written included."""
-    staged = staged_folders(folder.checkpoints)  # first, since it may be committed at any moment
-    return {*staged, *numbered_folders(folder.checkpoints)[-keep_checkpoints:], *marked_steps(folder)}
 
 
 def remove_old_checkpoints(folder: RunFolder, keep: int, among: Iterable[int] | None = None) -> None:

@@ -22,7 +22,7 @@ from paceline._core.config.schema import Config
 from paceline._core.config.tree import ConfigError
 from paceline._core.errors import FatalError
 from paceline._core.runfolder import kept_steps
-from paceline._core.runfolder.files import numbered_folders, staging_folder
+from paceline._core.runfolder.files import numbered_folders
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.parent import parent_of
 from tests.support.scripted_folders import ScriptedRun, scored
@@ -103,12 +103,11 @@ def test_a_part_decides_and_a_misspelt_one_still_keeps_a_step(run):
     assert "reports no brevety" in notices_file(folder).read_text()
 
 
-def test_a_checkpoint_that_is_being_written_keeps_its_version(run):
+def test_without_keep_only_the_newest_version_stays_and_checkpoints_still_name_their_steps(run):
     for step in (1, 2, 3):
-        run.folder.version(step).mkdir(parents=True)
-    staging_folder(run.folder.checkpoint(2)).mkdir(parents=True)
-    Pruner(config_of(run.folder.path), run.folder).prune(3, (), (), ())
-    assert steps_on_disk(run.folder) == [0, 2, 3]
+        save(run.folder, step)
+    Pruner(config_of(run.folder.path, best=None), run.folder).prune(3, (), (), ())
+    assert (versions_on_disk(run.folder), steps_on_disk(run.folder)) == ([0, 3], [0, 1, 2, 3])
 
 
 def test_an_envs_name_may_hold_the_separators():
