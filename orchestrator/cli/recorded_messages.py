@@ -21,6 +21,7 @@ class MessageFiller:
         return find_transcriber(self._folder)
 
     def fill(self, record: GroupRecord) -> None:
+        decoded: dict[tuple[bytes, ...], list[Message]] = {}  # a group's episodes share their prompt
         for turns in (episode.turns for episode in record.episodes):
             if not turns or turns[0].messages or turns[0].outside:
                 continue
@@ -28,13 +29,18 @@ class MessageFiller:
                 self.lacked_tokenizer = True
                 return
             for turn in turns:
-                after = [] if turn.parent is None else ints(turns[turn.parent].token_ids)[-1:].tolist()
-                decoded = self._transcriber.messages(ints(turn.new_prompt_ids).tolist(), after)
-                # "prompt" is what the transcriber calls text whose role it cannot tell.
-                turn.messages = [
-                    {"role": "user" if each.role == "prompt" else each.role, "content": each.text}
-                    for each in decoded
-                ]
+                ids = turn.new_prompt_ids, b"" if turn.parent is None else turns[turn.parent].token_ids
+                if ids not in decoded:
+                    decoded[ids] = _decode(self._transcriber, *ids)
+                turn.messages = decoded[ids]
+
+
+def _decode(transcriber: Transcriber, new_prompt: bytes, last_reply: bytes) -> list[Message]:
+    decoded = transcriber.messages(ints(new_prompt).tolist(), ints(last_reply)[-1:].tolist())
+    # "prompt" is what the transcriber calls text whose role it cannot tell.
+    return [
+        {"role": "user" if each.role == "prompt" else each.role, "content": each.text} for each in decoded
+    ]
 
 
 def new_messages(turn: Turn) -> list[Message]:

@@ -76,8 +76,7 @@ def print_rollouts(
         if as_text:
             print(*_text_lines(group, record), sep="\n")
         else:
-            sys.stdout.buffer.writelines(_json_pieces(_expanded(group, record)))
-            sys.stdout.buffer.write(b"\n")
+            sys.stdout.buffer.writelines(_json_pieces(group, record))
     sys.stdout.flush()
     if filler.lacked_tokenizer:
         print("note: some prompts are on record only as ids, and the tokenizer is not here", file=sys.stderr)
@@ -117,19 +116,22 @@ def _text_lines(group: Group, record: GroupRecord) -> Iterator[str]:
     yield ""
 
 
-def _json_pieces(fields: dict[str, Any]) -> Iterator[bytes]:
-    """Streams a JSON object, with iterators as arrays. Turns repeat their history, so it may be huge."""
-    for index, (name, value) in enumerate(fields.items()):
-        yield (b"," if index else b"{") + msgspec.json.encode(name) + b":"
-        if isinstance(value, Iterator):
-            yield b"["
-            for place, item in enumerate(value):
-                yield b"," if place else b""
-                yield from _json_pieces(item)
-            yield b"]"
-        else:
-            yield msgspec.json.encode(value)
-    yield b"}"
+def _json_pieces(group: Group, record: GroupRecord) -> Iterator[bytes]:
+    """Streams a group's line, a turn at a time. Turns repeat their history, so it may be huge."""
+    yield _with_open_array(_group(group, record), "episodes")
+    for place, episode in enumerate(record.episodes):
+        yield (b"," if place else b"") + _with_open_array(_episode(episode), "turns")
+        for index, turn in enumerate(episode.turns):
+            yield b"," if index else b""
+            yield msgspec.json.encode(_turn(turn, prompt_ids(episode.turns, index)))
+        yield b"]}"
+    yield b"]}\n"
+
+
+def _with_open_array(fields: dict[str, Any], name: str) -> bytes:
+    """A JSON object up to the first item of its last field, the array `name`."""
+    others = {key: value for key, value in fields.items() if key != name}
+    return msgspec.json.encode(others | {name: []}).removesuffix(b"]}")
 
 
 def _one_line(group: Group) -> str:
@@ -141,7 +143,7 @@ def _one_line(group: Group) -> str:
     return in_one_line(f"{group.id:>6}  {group.split:<5}  {group.env}  {task}  step {step}  {fate}  {shown}")
 
 
-def _expanded(group: Group, record: GroupRecord) -> dict[str, Any]:
+def _group(group: Group, record: GroupRecord) -> dict[str, Any]:
     names = ("id", "env", "task_id", "split", "status", "step", "reason")
     return {name: getattr(group, name) for name in names} | {
         "path": record.path if group.has_record else None,
@@ -150,13 +152,11 @@ def _expanded(group: Group, record: GroupRecord) -> dict[str, Any]:
         "objective": record.objective,
         "prompt": prompt_of(record),
         "answer": record.answer,
-        "episodes": map(_episode, record.episodes),
     }
 
 
 def _episode(episode: EpisodeRecord) -> dict[str, Any]:
-    turns = (_turn(turn, prompt_ids(episode.turns, index)) for index, turn in enumerate(episode.turns))
-    return asdict(episode) | {"messages": last_conversation(episode.turns), "turns": turns}
+    return asdict(episode) | {"messages": last_conversation(episode.turns)}
 
 
 def _turn(turn: Turn, prompt: bytes) -> dict[str, Any]:
