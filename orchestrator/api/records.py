@@ -12,6 +12,7 @@ from orchestrator.results.ledger.payloads import read_record
 from paceline._core.arrays import count
 from paceline._core.records import EpisodeRecord, Turn
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.parent import base_step
 
 Record = dict[str, Any]
 
@@ -22,9 +23,9 @@ def step_records(folder: RunFolder) -> list[Record]:
 
 
 def eval_records(folder: RunFolder) -> list[Record]:
-    records = []
+    records, base = [], base_step(folder)
     for line in JournalReader(folder.evals, EvalLine).new_lines():
-        record = {"step": line.version} | _flat(line)
+        record = {"step": base + line.version} | _flat(line)
         del record["ci95"]
         record["ci95.low"], record["ci95.high"] = line.ci95 or (None, None)
         records.append(record)

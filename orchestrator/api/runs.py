@@ -18,6 +18,7 @@ from paceline._core.config.resolved import to_toml
 from paceline._core.config.tree import ConfigError
 from paceline._core.process.children import describe_exit, python_command
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.parent import base_step
 
 _POLL_S = 0.1
 
@@ -83,7 +84,10 @@ class Run:
             raise ValueError(f'split must be "train" or "eval", not {split!r}')
         wanted = {"split": split, "env": env, "step": step}
         records: list[Record] = []
+        base = base_step(self._folder)
         for group in all_groups(self._folder):
+            if group.step is not None:
+                group.step += base
             if group.has_record and all(
                 each in (None, getattr(group, name)) for name, each in wanted.items()
             ):

@@ -1,6 +1,8 @@
 """`paceline compare`: the paired difference between two evals, or a table of many."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -16,6 +18,9 @@ from orchestrator.results.evals.pairing import Comparison, Side, Unpaired, compa
 from orchestrator.results.evals.results import Result, read_results
 from orchestrator.results.ledger.lines import EvalLine
 from paceline._core.config.tree import ConfigError
+from paceline._core.runfolder.parent import base_step
+
+_Title = Callable[[Side | EvalLine, Side | EvalLine], str]
 
 
 def compare_evals(
@@ -37,32 +42,33 @@ def print_comparison(first: str, second: str | None, as_json: bool) -> None:
     b = a if second is None else choose(second)
     pairs = _first_and_last(a) if second is None else _newest_of_each(a, b)
     firsts, seconds = zip(*pairs, strict=True)
-    comparisons = _compare_each(read_results(a.folder, firsts), read_results(b.folder, seconds))
+    title = functools.partial(_title, base_step(a.folder), base_step(b.folder))
+    comparisons = _compare_each(read_results(a.folder, firsts), read_results(b.folder, seconds), title)
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(comparisons)).decode())
         return
     if a.folder.path != b.folder.path:
         print(f"A is {a.folder.path}, and B is {b.folder.path}.\n")
-    print(*_describe(comparisons), sep="\n")
+    print(*_describe(comparisons, title), sep="\n")
     paired = {line.env for pair in pairs for line in pair}
     if not (a.env or b.env) and (left_out := [env for env in a.scored | b.scored if env not in paired]):
         print(f"Left out, with a score on one side only: {', '.join(left_out)}")
     sections: list[list[str]] = []
     for before, after in pairs:
-        sections += figure_tables(_title(before, after), [("A", before), ("B", after)])
+        sections += figure_tables(title(before, after), [("A", before), ("B", after)])
     sections += difference_sections([("A", a.folder), ("B", b.folder)] if second else [(first, a.folder)])
     for section in sections:
         print("", *section, sep="\n")
 
 
-def _compare_each(firsts: list[Result], seconds: list[Result]) -> list[Comparison]:
+def _compare_each(firsts: list[Result], seconds: list[Result], title: _Title) -> list[Comparison]:
     """Compares each pair. An env that cannot be compared is reported, and does not hide the others."""
     comparisons, problems = [], []
     for a, b in zip(firsts, seconds, strict=True):
         try:
             comparisons.append(compare(a, b))
         except Unpaired as error:
-            problems.append(f"{_title(a.line, b.line)} cannot be compared: {error}.")
+            problems.append(f"{title(a.line, b.line)} cannot be compared: {error}.")
     if not comparisons:
         raise ConfigError("\n".join(problems))
     for problem in problems:
@@ -94,11 +100,11 @@ def _newest_of_each(a: EvalChoice, b: EvalChoice) -> list[tuple[EvalLine, EvalLi
     return pairs
 
 
-def _describe(comparisons: list[Comparison]) -> list[str]:
+def _describe(comparisons: list[Comparison], title: _Title) -> list[str]:
     rows = [["A -> B", "A", "B", "B - A", "95% interval", "", "tasks", "better", "worse"]]
     notes = []
     for each in comparisons:
-        name = _title(each.a, each.b)
+        name = title(each.a, each.b)
         scores = [f"{each.a.score:.3f}", f"{each.b.score:.3f}", f"{each.difference:+z.3f}"]
         counts = map(str, (each.tasks, each.better, each.worse))
         rows.append([name, *scores, span(each.ci95, "+"), "*" if each.is_clear else "", *counts])
@@ -108,5 +114,5 @@ def _describe(comparisons: list[Comparison]) -> list[str]:
     return [*aligned(rows), "", "* marks an interval without 0. Any other difference may be chance.", *notes]
 
 
-def _title(a: Side | EvalLine, b: Side | EvalLine) -> str:
-    return f"{a.env}@{a.version} -> {'' if b.env == a.env else b.env}@{b.version}"
+def _title(base_of_a: int, base_of_b: int, a: Side | EvalLine, b: Side | EvalLine) -> str:
+    return f"{a.env}@{base_of_a + a.version} -> {'' if b.env == a.env else b.env}@{base_of_b + b.version}"

@@ -9,19 +9,22 @@ import msgspec
 from orchestrator.cli.columns import aligned, in_one_line, span, warning
 from orchestrator.cli.eval_choice import EvalChoice, NoEvals, choose
 from orchestrator.cli.figures import figure_tables
-from orchestrator.cli.run_differences import difference_sections, differing_settings
+from orchestrator.cli.run_differences import difference_sections
 from orchestrator.results.evals.pairing import Comparison, Unpaired, compare
 from orchestrator.results.evals.report import warnings_about
 from orchestrator.results.evals.results import Result, read_results
 from orchestrator.results.ledger.lines import EvalLine
+from orchestrator.results.run_settings import differing_settings, last_config
 from paceline._core.config.tree import ConfigError
-from paceline._core.runfolder.parent import Origin, parent_of
+from paceline._core.runfolder.parent import Origin, base_step, parent_of
 
 
 class Row(EvalLine, kw_only=True):
     """One eval of one argument, as `--json` prints it."""
 
     run: str
+    step: int
+    """`version`, except for `paceline eval --on`, in whose folder the step is version 0."""
     against_first: Comparison | None = None
     """With the first row of its table as A."""
     settings: dict[str, Any]
@@ -63,12 +66,14 @@ def _tables(choices: list[EvalChoice]) -> dict[str, list[Row]]:
     shared_title = ", ".join(dict.fromkeys(env for choice in choices for env in choice.scored))
     tables: dict[str, list[Row]] = {}
     firsts: dict[str, Result] = {}
-    for choice, settings in zip(choices, differing_settings([each.folder for each in choices]), strict=True):
+    configs = [last_config(each.folder) for each in choices]
+    for choice, settings in zip(choices, differing_settings(configs), strict=True):
         for result in read_results(choice.folder, [choice.newest(env) for env in choice.scored]):
             title = shared_title if is_one_table else result.line.env
             row = Row(
                 **msgspec.structs.asdict(result.line),
                 run=choice.text,
+                step=base_step(choice.folder) + result.line.version,
                 settings=settings,
                 parent=parent_of(choice.folder),
                 warnings=list(warnings_about(result.line)),
@@ -102,9 +107,7 @@ def _scores(title: str, rows: list[Row]) -> list[str]:
                 span(paired.ci95, "+"),
                 "*" if paired.is_clear else "",
             ]
-        table.append(
-            [row.run, str(row.version), row.score_text, span(row.ci95), *difference, str(row.errors)]
-        )
+        table.append([row.run, str(row.step), row.score_text, span(row.ci95), *difference, str(row.errors)])
     return aligned(table)
 
 

@@ -11,6 +11,7 @@ from orchestrator.results.ledger.lines import EvalLine
 from paceline._core.config.best import Criterion, criterion_of
 from paceline._core.config.tree import ConfigError, hint
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.parent import base_step
 from paceline._core.runfolder.settings import recorded_config
 
 
@@ -43,9 +44,12 @@ def choose(text: str) -> EvalChoice:
         scored = {env: scored[env]}
     if label is not None:
         version = _best_version(folder, env, scored) if label == "best" else int(label)
+        if version == (base := base_step(folder)):
+            version = 0
         known = sorted({each for lines in scored.values() for each in lines})
         if version not in known:
-            raise ConfigError(f"{text}: no score at that version, only at {', '.join(map(str, known))}")
+            steps = ", ".join(str(base + each) for each in known)
+            raise ConfigError(f"{text}: no score at that version, only at {steps}")
         scored = {name: {version: lines[version]} for name, lines in scored.items() if version in lines}
     return EvalChoice(text, folder, env, scored)
 

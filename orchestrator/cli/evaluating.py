@@ -19,7 +19,7 @@ from paceline._core.errors import FatalError
 from paceline._core.runfolder.files import Locked, exclusive_lock, remove_partial_folders
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import is_there
-from paceline._core.runfolder.parent import Origin
+from paceline._core.runfolder.parent import Origin, evaluated_in
 
 
 def evaluate(arguments: Sequence[str], assignments: Sequence[str], on: str | None) -> None:
@@ -27,7 +27,7 @@ def evaluate(arguments: Sequence[str], assignments: Sequence[str], on: str | Non
     files = targets.configs
     if targets.run and (files or on or targets.names_a_step or _is_training(RunFolder(targets.run))):
         _evaluate_step(targets.run, files, assignments)
-    elif targets.run and (origin := Origin.read(RunFolder(targets.run).evaluated_file)):
+    elif targets.run and (origin := evaluated_in(RunFolder(targets.run))):
         in_place = [path_assignment("run.dir", targets.run), *assignments]
         _evaluate_step(str(origin), [own_config(RunFolder(targets.run))], in_place)
     else:
@@ -69,7 +69,6 @@ def _evaluate_step(reference: str, files: list[str], assignments: Sequence[str])
         config = checked_config(
             files, [*assignments, *fixed], purpose="eval", starts=ALL_ROLES, defaults=defaults
         )
-        print(f"Evaluating step {step} of {run.path}. In {folder.path}, it is version 0.", flush=True)
         run_all(config)
 
 
@@ -91,7 +90,7 @@ def _results_folder(
 
 
 def _require_free(folder: RunFolder, origin: Origin) -> None:
-    earlier = Origin.read(folder.evaluated_file)
+    earlier = evaluated_in(folder)
     if earlier and (earlier.id, earlier.step) == (origin.id, origin.step):
         return
     if is_there(folder.identity_file):

@@ -22,14 +22,17 @@ from orchestrator.cli.progress_lines import (
 )
 from orchestrator.results.evals.report import warnings_about
 from orchestrator.results.evals.reuse import Notice, notices_file
+from orchestrator.results.kept import best_step, steps_on_disk
 from orchestrator.results.ledger.journal import JournalReader
 from orchestrator.results.ledger.lines import EvalLine, StepLine
 from orchestrator.results.ledger.reading import all_groups
 from orchestrator.results.status import State, Status, recorded_status
 from orchestrator.results.timing import timing_line
 from paceline._core.config.schema import Config
+from paceline._core.config.tree import ConfigError
 from paceline._core.errors import FatalError
 from paceline._core.runfolder.layout import RunFolder
+from paceline._core.runfolder.parent import base_step, evaluated_in
 from paceline._core.runfolder.versions import newest_version, newest_whole_folder
 
 _IDLE_STEPS_TO_WARN = 5
@@ -79,7 +82,8 @@ class ProgressView:
         self._has_steps_to_take = newest_version(folder) < config.run.steps
         verb = "Training" if config.train.envs else "Evaluating"
         if self._has_steps_to_take or not config.train.envs:
-            self.say(f"{verb} {config.model.name} in {folder.path}" + (f", from step {done}" if done else ""))
+            weights = evaluated_in(folder) or config.model.name
+            self.say(f"{verb} {weights} in {folder.path}" + (f", from step {done}" if done else ""))
 
     def refresh(self) -> None:
         for notice in self._notices.new_lines():
@@ -94,7 +98,7 @@ class ProgressView:
                 self._warn_of_branches(line)
             else:
                 self._scores[line.env].append(line)
-                self.say(describe_eval(line))
+                self.say(describe_eval(line, base_step(self._folder)))
         status = recorded_status(self._folder)
         waiting = f", waiting for {status.waiting_for}" if status.waiting_for else ""
         if status.state == "stalled" and status.waiting_for != self._status.waiting_for:
@@ -163,6 +167,20 @@ class ProgressView:
             if newest_whole_folder(self._folder) == self._folder.version(version):
                 self.say(f"Weights: {self._folder.version(version)}")
             self.say(f"To keep a copy: paceline export {shlex.quote(str(self._folder.path))} OUT_DIR")
+            self._show_best()
+
+    def _show_best(self) -> None:
+        if not (criterion := self._config.trainer.keep.best):
+            return
+        try:
+            step = best_step(self._folder)
+        except ConfigError:  # no eval has given a score, or the run has warned of a missing part
+            return
+        if step == 0:
+            self.say(f"By {criterion}, no step is better than the model before training.")
+        elif step in steps_on_disk(self._folder):
+            best = shlex.quote(f"{self._folder.path}@best")
+            self.say(f"The best by {criterion} is step {step}: paceline export {best} OUT_DIR")
 
     def _show_losses(self) -> None:
         """For SFT and distillation, which may have no reward to show."""

@@ -34,11 +34,11 @@ def describe_score(line: EvalLine) -> str:
     return f"{line.score_text} at step {line.version}{failures}"
 
 
-def describe_eval(line: EvalLine) -> str:
+def describe_eval(line: EvalLine, base_step: int = 0) -> str:
     interval = "95%: {:.3f} to {:.3f}; ".format(*line.ci95) if line.ci95 else ""
     malformed = f", {line.malformed_tool_calls} malformed calls" if line.malformed_tool_calls else ""
     return (
-        f"eval {line.env} at step {line.version}: {line.score_text} ({interval}"
+        f"eval {line.env} at step {base_step + line.version}: {line.score_text} ({interval}"
         f"{line.episodes} episodes, {line.truncated} truncated{malformed})"
     ) + _describe_faults(line, line.failures)
 

@@ -12,7 +12,7 @@ from paceline._core.errors import FatalError
 from paceline._core.runfolder.faults import recorded_faults
 from paceline._core.runfolder.kept_steps import Reason, marked_steps
 from paceline._core.runfolder.layout import RunFolder
-from paceline._core.runfolder.parent import Origin, parent_of
+from paceline._core.runfolder.parent import evaluated_in, parent_of
 from paceline._core.runfolder.registry import registered
 
 _RECENT_FAULTS = 10
@@ -30,7 +30,7 @@ def print_status(folder: RunFolder, as_json: bool) -> None:
         print(json.dumps(fields | {"processes": processes, "faults": msgspec.to_builtins(faults)}))
         return
     print(f"{status.state}, after step {status.step}")
-    for relation, origin in (("a branch of", parent), ("the scores of", Origin.read(folder.evaluated_file))):
+    for relation, origin in (("a branch of", parent), ("the scores of", evaluated_in(folder))):
         if origin:
             print(relation, origin)
     if kept:

@@ -1,4 +1,4 @@
-"""parent.json: the step of another run that a branch began from."""
+"""parent.json and evaluated.json: another run's step, which a branch began from or an eval scores."""
 
 from pathlib import Path
 
@@ -37,3 +37,14 @@ class Origin(msgspec.Struct, frozen=True):
 
 def parent_of(folder: RunFolder) -> Origin | None:
     return Origin.read(folder.parent_file)
+
+
+def evaluated_in(folder: RunFolder) -> Origin | None:
+    """The step that `paceline eval --on` scored in this folder."""
+    return Origin.read(folder.evaluated_file)
+
+
+def base_step(folder: RunFolder) -> int:
+    """The step that the folder's version 0 stands for. Add it to a version that is shown as a step."""
+    origin = evaluated_in(folder)
+    return origin.step if origin else 0

@@ -5,9 +5,11 @@ import json
 import msgspec
 import pytest
 
+from orchestrator import Run
 from orchestrator.cli.compare import compare_evals
 from paceline._core.config.resolved import to_toml
 from paceline._core.config.schema import Config
+from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.parent import Origin
 from paceline._core.runfolder.settings import record_change
 from tests.support.scripted_folders import ScriptedRun, played
@@ -84,3 +86,17 @@ def test_two_runs_show_the_same_beneath_their_difference(compare):
     lines = compare("a@best", "c")
     assert {"A 2.0 1.0 0.500", "A 0.1 unset", "B 0.01 set"} <= set(lines) and "B is a branch" in lines[-1]
     assert compare("a@best", "c", as_json=True) == compare("a@1", "c", as_json=True)
+
+
+def test_an_eval_of_a_runs_step_is_shown_as_that_step(compare, sweep):
+    run = ScriptedRun(sweep / "on")
+    run.evaluate([played("Q", "A", reward=1) for _ in range(8)])
+    Origin.of(RunFolder(sweep / "a"), 70).write(run.close().evaluated_file)
+    lines = compare("b", "on@70")
+    assert lines[3].startswith("held_out@1 -> @70 0.500 1.000")
+    assert lines[-1] == f"B scores step 70 of {sweep / 'a'}."
+    assert compare("a", "b", "on")[3].split()[:2] == ["on", "70"]
+    row = compare("a", "b", "on@0", as_json=True)[2]
+    assert (row["step"], row["version"]) == (70, 0)
+    opened = Run(sweep / "on")
+    assert ([line["step"] for line in opened.evals()], len(opened.episodes(step=70))) == ([70], 8)

@@ -3,6 +3,7 @@
 import json
 
 import msgspec
+import pytest
 from msgspec.structs import replace
 
 from orchestrator.cli.eval_summary import summarize
@@ -82,3 +83,25 @@ def test_an_evals_summary_has_its_metrics_and_each_cause(tmp_path):
     assert set(SHOWN) <= set(lines) and max(map(len, text.splitlines())) <= 100
     (report,) = json.loads((tmp_path / "eval-report.json").read_text())
     assert report["metrics"] == metrics and [each["count"] for each in report["failures"]] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "ending"),
+    [
+        ((0, 1, 0.5), "The best by held_out is step 1: paceline export {}@best OUT_DIR"),
+        ((1, 1, 0.5), "By held_out, no step is better than the model before training."),
+    ],
+)
+def test_a_run_ends_by_naming_its_best_step(tmp_path, capsys, rewards, ending):
+    run = ScriptedRun(tmp_path)
+    for step, reward in enumerate(rewards, 1):
+        run.evaluate(scored(reward))
+        run.step()
+        run.folder.version(step).mkdir(parents=True)
+    run.close()
+    envs = {"envs": {"held_out": {"env": "e"}}}
+    with progress_view(
+        config_of(tmp_path, train=envs, eval=envs, trainer={"keep": {"best": "held_out"}})
+    ) as view:
+        view.show_ending("done")
+    assert capsys.readouterr().out.splitlines()[-1] == ending.format(tmp_path)

@@ -2,9 +2,12 @@
 
 import json
 
+import msgspec
 import pytest
 
 from orchestrator.viewer import curves
+from orchestrator.viewer.comparison import differing_keys
+from paceline._core.config.schema import Config
 from paceline._core.records import EpisodeRecord
 from paceline._core.runfolder.settings import record_change
 from tests.support.scripted_folders import ScriptedRun, scored, varied_run
@@ -120,3 +123,11 @@ async def test_a_folder_of_an_earlier_release_has_no_curves_by_env_and_opens_who
         ("train/maps", 1),
     ]
     assert all(group["episodes"] and group["answer"] is None for group in groups)
+
+
+def test_runs_may_differ_within_a_table_that_the_first_lacks():
+    trainers = ({}, {"lora": {"rank": 4}}, {"lora": {"rank": 8}})
+    tables = {"run": {"dir": "r"}, "model": {"name": "m"}}
+    configs = [msgspec.convert(tables | {"trainer": each}, Config) for each in trainers]
+    ranks = {"key": "trainer.lora.rank", "values": ["unset", "4", "8", "not recorded"]}
+    assert ranks in differing_keys([*configs, None])
