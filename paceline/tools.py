@@ -12,6 +12,7 @@ from paceline._core.media import TEXT_ONLY, is_picture, medium_in_result
 from paceline._core.reply import MALFORMED_NOTICE, Message, Reply, ToolCall
 from paceline._core.sizes import check_size
 from paceline._core.tool_schema import EPISODE_PARAMETER, Tool, signature_of
+from paceline._core.tool_watcher import tool_watcher
 from paceline.episode import Episode
 
 
@@ -31,6 +32,8 @@ async def call_tools(tools: Sequence[Tool], reply: Reply, episode: Episode) -> l
     for call in reply.tool_calls:
         result = await call_tool(tools, call, episode)
         answers.append({"role": "tool", "tool_call_id": call.id, "content": result})
+        if watcher := tool_watcher.get():
+            watcher(answers[-1])
     if reply.malformed:
         answers.append({"role": "user", "content": MALFORMED_NOTICE})
     return answers

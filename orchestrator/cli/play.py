@@ -1,6 +1,5 @@
 """`paceline play`: one episode in the foreground, printed as it happens."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +32,8 @@ def play(
     from orchestrator.cli.playing.choices import Request, load_choices
     from orchestrator.cli.playing.foreground import play_in_foreground
     from orchestrator.cli.playing.replies import Replies
-    from orchestrator.cli.weights_of import model_of
+    from orchestrator.cli.targets import sort_targets
+    from orchestrator.cli.weights_of import weights_of
 
     if sum(each is not None for each in (replies, on, url)) > 1:
         raise ConfigError("--replies, --on and --url each say who answers: give one of them")
@@ -44,10 +44,6 @@ def play(
     script = Replies(replies) if replies else None
     endpoint = EndpointConfig(url=url, api_key_env=api_key_env) if url else None
     request = Request(env, split, task, endpoint, ignores_endpoints=bool(replies or on))
-    assignments = list(assignments or ())
-    with ExitStack() as stack:
-        if on:
-            folder = stack.enter_context(model_of(on))
-            assignments.append(f"model.name={Path(folder).absolute()}")
-        parsed, choices = load_choices(files, assignments, request)
+    with weights_of(sort_targets((), on)) as (model, defaults):
+        parsed, choices = load_choices(files, [*(assignments or ()), *model], request, defaults)
         play_in_foreground(parsed, choices, task, script)

@@ -5,7 +5,6 @@ import secrets
 import shlex
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,8 +12,8 @@ from msgspec.structs import replace
 from orchestrator.cli.config_checks import ALL_ROLES, checked_config
 from orchestrator.cli.progress import StderrView
 from orchestrator.cli.run import claimed, inference_specs
-from orchestrator.cli.targets import path_assignment, sort_targets
-from orchestrator.cli.weights_of import inherited_settings, model_of
+from orchestrator.cli.targets import sort_targets
+from orchestrator.cli.weights_of import weights_of
 from orchestrator.results.kept import split_reference
 from orchestrator.results.status import recorded_status
 from orchestrator.runner.gateway import API_KEY_VARIABLE
@@ -46,33 +45,27 @@ def serve_model(arguments: Sequence[str], assignments: Sequence[str], on: str | 
         raise ConfigError(
             "name a config, a model's folder, or a run's, as RUN_DIR, RUN_DIR@N or RUN_DIR@best"
         )
-    with ExitStack() as stack:
-        defaults: dict[str, Any] = {} if targets.configs else {"run": {"dir": "."}}
-        model = targets.model
-        if targets.run:
-            model = str(stack.enter_context(model_of(targets.run)))
-            defaults |= _settings_of(RunFolder(split_reference(targets.run)[0]), bool(targets.configs))
-        if model:
-            assignments = [*assignments, path_assignment("model.name", model)]
+    with weights_of(targets) as (model, defaults):
+        if not targets.configs:
+            defaults["run"] = {"dir": "."}
+            if targets.run and (trained := recorded_config(RunFolder(split_reference(targets.run)[0]))):
+                defaults["model"]["max_length"] = trained.model.max_length
+                defaults["inference"] = _engine_of(trained)
         config = checked_config(
-            targets.configs, assignments, purpose="serve", starts=ALL_ROLES, defaults=defaults
+            targets.configs, [*assignments, *model], purpose="serve", starts=ALL_ROLES, defaults=defaults
         )
         run = RunFolder(config.run.dir)
         if not model and (version := newest_version(run)):
-            trained = shlex.quote(f"{run.path}@{version}")
-            print(f"This is the model before training. For step {version} of the run, add: --on {trained}")
+            newest = shlex.quote(f"{run.path}@{version}")
+            print(f"This is the model before training. For step {version} of the run, add: --on {newest}")
         _supervise(config, targets.run or config.model.name)
 
 
-def _settings_of(run: RunFolder, has_config: bool) -> dict[str, Any]:
-    """Without a config, the run's length and engine too. Never its ports or GPUs, which it may be using."""
-    settings, config = inherited_settings(run), recorded_config(run)
-    if config and not has_config:
-        settings["model"]["max_length"] = config.model.max_length
-        vllm: dict[str, Any] = {"tensor_parallel": config.inference.vllm.tensor_parallel}
-        vllm |= {"command": config.inference.vllm.command} if config.inference.vllm.command else {}
-        settings["inference"] = {"engine": config.inference.engine, "vllm": vllm}
-    return settings
+def _engine_of(config: Config) -> dict[str, Any]:
+    """Never the run's ports or GPUs, which it may be using."""
+    vllm: dict[str, Any] = {"tensor_parallel": config.inference.vllm.tensor_parallel}
+    vllm |= {"command": config.inference.vllm.command} if config.inference.vllm.command else {}
+    return {"engine": config.inference.engine, "vllm": vllm}
 
 
 def _supervise(config: Config, name: str) -> None:
@@ -82,5 +75,5 @@ def _supervise(config: Config, name: str) -> None:
     with tempfile.TemporaryDirectory(prefix="paceline-serve-") as scratch:
         config = replace(config, run=replace(config.run, dir=scratch))
         with claimed(config, {"orchestrator"}) as (config_file, locks):
-            wanted = [*inference_specs(config, config_file), process_specs.gateway(config_file)]
+            wanted = [*inference_specs(config, config_file), process_specs.gateway(config_file, name)]
             Supervisor(config, lambda: wanted, _Announcer(config, name), keeps_logs=False).run(locks)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.export import export_weights
+from orchestrator.cli.targets import Targets, path_assignment
 from orchestrator.results.kept import read_reference, split_reference
 from orchestrator.results.step_files import scratch_beside
 from paceline._core.config.resolved import as_plain
@@ -14,13 +15,19 @@ from paceline._core.runfolder.settings import recorded_config
 
 
 @contextlib.contextmanager
-def model_of(reference: str) -> Iterator[Path]:
-    """Yields a Hugging Face folder, which stays whole whatever a live run deletes meanwhile."""
-    folder, step = chosen_weights(reference)
+def weights_of(targets: Targets) -> Iterator[tuple[list[str], dict[str, Any]]]:
+    """Yields the assignments that put the named weights in a config, and the defaults that come with them.
+
+    A run's step is in a folder of its own meanwhile, which stays whole whatever a live run deletes.
+    """
+    if not targets.run:
+        yield [path_assignment("model.name", targets.model)] if targets.model else [], {}
+        return
+    folder, step = chosen_weights(targets.run)
     with scratch_beside(folder) as scratch:
         model = Path(scratch).resolve() / "model"
         export_weights(folder, model, step=step, may_link=True)
-        yield model
+        yield [path_assignment("model.name", model)], inherited_settings(folder)
 
 
 def chosen_weights(reference: str) -> tuple[RunFolder, int | None]:

@@ -1,10 +1,11 @@
-"""The process behind `paceline serve`: `python -m orchestrator.daemon.serve CONFIG`."""
+"""The process behind `paceline serve`: `python -m orchestrator.daemon.serve CONFIG MODEL_NAME`."""
 
 import asyncio
 import datetime
 import os
 import secrets
 import signal
+import sys
 from contextlib import aclosing
 
 import uvloop
@@ -23,11 +24,12 @@ from paceline._core.process.role import run_role
 from paceline._core.runfolder.layout import RunFolder
 
 
-async def serve(config: Config) -> None:
+async def serve(config: Config, model_name: str) -> None:
     folder, stop, has_worker = RunFolder(config.run.dir), asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     no_envs = replace(config, train=replace(config.train, envs={}), eval=replace(config.eval, envs={}))
     client = RendererClient(no_envs, folder.identity().id, datetime.date.today())
+    client.model_name = model_name
 
     def on_fleet_change() -> None:
         client.router.update(fleet.serving)
@@ -55,4 +57,4 @@ async def serve(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    run_role(lambda config: uvloop.run(serve(config)))
+    run_role(lambda config: uvloop.run(serve(config, sys.argv[2])))

@@ -41,9 +41,9 @@ def orchestrator(config_file: Path) -> ProcessSpec:
     return ProcessSpec("orchestrator", "orchestrator", command, FOR_ENVS)
 
 
-def gateway(config_file: Path) -> ProcessSpec:
+def gateway(config_file: Path, model_name: str) -> ProcessSpec:
     """Takes the orchestrator's place under `paceline serve`."""
-    command = python_command("orchestrator.daemon.serve", config_file)
+    command = python_command("orchestrator.daemon.serve", config_file, model_name)
     return replace(orchestrator(config_file), name="gateway", command=command)
 
 

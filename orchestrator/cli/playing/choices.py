@@ -1,8 +1,9 @@
 """Which of a config's envs `paceline play` may mean, and who answers in each."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -65,10 +66,10 @@ class Choice:
 
 
 def load_choices(
-    files: Sequence[str], assignments: Sequence[str], request: Request
+    files: Sequence[str], assignments: Sequence[str], request: Request, defaults: Mapping[str, Any] = {}
 ) -> tuple[ParsedConfig, list[Choice]]:
     """The envs to look for the task in, in order. Without a task's id, that is just one."""
-    parsed = parse_config(files, assignments)
+    parsed = parse_config(files, assignments, defaults=defaults)
     envs = parsed.checked().envs()
     if not envs:
         raise ConfigError(f"{files[0]}: there is no env to play; add one, such as [train.envs.mine]")

@@ -25,6 +25,7 @@ from paceline._core.config.loading import ParsedConfig
 from paceline._core.config.secrets import scrubbed
 from paceline._core.errors import FatalError
 from paceline._core.records import EpisodeRecord, GroupRecord
+from paceline._core.tool_watcher import tool_watcher
 
 
 class Player:
@@ -86,7 +87,8 @@ class Player:
 
             def open_session(seed: int) -> AbstractContextManager[Session]:
                 session = client.open_session(seed, affinity, choice.for_client, max_turns, is_training)
-                session.watcher = ChatPrinter()
+                session.watcher = printer = ChatPrinter()
+                tool_watcher.set(printer.tool_ran)
                 return sessions.hosting(session, base_url)
 
             judge = Judges(client).for_group(choice.for_client, affinity, seed)

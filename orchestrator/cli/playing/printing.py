@@ -51,6 +51,10 @@ class ChatPrinter:
         self._turns += 1
         show(["", *reply_lines(self._turns, turn)])
 
+    def tool_ran(self, result: Message) -> None:
+        self._latest = self._latest.setdefault(_key(result), {})
+        show(["", *message_lines(result)])
+
     def _show_tools(self, given: list[ToolSchema] | None) -> None:
         try:
             tools = read_tools(given)

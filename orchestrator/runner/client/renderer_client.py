@@ -39,6 +39,8 @@ class RendererClient:
         on_worker_failure: Callable[[str], None] = lambda url: None,
     ) -> None:
         self.config = config
+        self.model_name = config.model.name
+        """What the gateway calls the policy."""
         self.models = PolicyModels(config, today)
         stop_ids = self.models.load().stop_ids if config.samples_for_itself else ()
         self.http = http_session()

@@ -122,7 +122,7 @@ class _Routes:
 
     async def models(self, http: web.Request) -> web.Response:
         self._key(http)
-        return _json_reply({"object": "list", "data": [self._card(self._config.model.name)]})
+        return _json_reply({"object": "list", "data": [self._card(self._client.model_name)]})
 
     async def model(self, http: web.Request) -> web.Response:
         self._key(http)

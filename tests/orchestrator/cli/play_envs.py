@@ -7,7 +7,7 @@ import sys
 import time
 import urllib.request
 
-from paceline import Env, Score, Task
+from paceline import Env, Score, Task, call_tools
 
 
 def tide(port: str) -> str:
@@ -25,6 +25,14 @@ class Tides(Env):
         episode.add_note(f"split {episode.split}, torch {'torch' in sys.modules}")
         is_right = episode.task.answer in episode.reply.content
         return Score(0.75 * is_right, {"right": is_right})
+
+
+class OneLook(Tides):
+    """Never shows the model what the tool said."""
+
+    async def play(self, episode):
+        reply = await episode.chat([{"role": "user", "content": episode.task.prompt}], self.tools)
+        await call_tools(self.tools, reply, episode)
 
 
 class Debate(Tides):

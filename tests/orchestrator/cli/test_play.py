@@ -15,13 +15,18 @@ from aiohttp import web
 
 from orchestrator.cli.playing.choices import Request, load_choices
 from orchestrator.cli.playing.replies import Replies
+from orchestrator.cli.targets import sort_targets
+from orchestrator.cli.weights_of import weights_of
 from orchestrator.supervisor.forking.launcher import SERVER_VARIABLE
+from paceline._core.config.loading import load_config
+from paceline._core.config.resolved import to_toml
 from paceline._core.config.schema import EndpointConfig
 from paceline._core.config.tree import ConfigError
 from tests.renderer import stand_ins
 from tests.renderer.templates import HERMES
 from tests.support.fork_server import shared_server
 from tests.support.runs import PACELINE, Run, is_alive, paceline
+from tests.support.scripted_folders import ScriptedRun
 from tests.support.workers import serving
 
 ENVS = Path(__file__).with_name("play_envs.py")
@@ -96,6 +101,21 @@ def test_running_out_of_replies_is_an_error_after_the_tools_result(config, play)
     ended = play(config(), [call("Oban")], code=1)
     assert "tool result:\n    12:40" in ended.stdout and "Traceback" not in ended.stdout
     assert "ran out of replies: replies.json has 1" in ended.stderr
+
+
+@pytest.mark.parametrize("env", ["Tides", "OneLook"])
+def test_a_tools_result_is_printed_once_though_the_model_never_gets_it(config, play, env):
+    assert play(config(env, max_turns=1), [call("Oban")]).stdout.count("tool result:\n    12:40\n") == 1
+
+
+def test_a_runs_step_is_prompted_as_in_that_run(tmp_path, tiny_model, config):
+    folder = ScriptedRun(tmp_path / "run", str(tiny_model)).close()
+    trained = load_config([config()], [f"model.name={tiny_model}", "renderer.template_args.mood=calm"])
+    folder.resolved_config.write_text(to_toml(trained))
+    with weights_of(sort_targets([], f"{folder.path}@0")) as (model, defaults):
+        parsed, _ = load_choices([config()], model, Request(None, None, None, None, True), defaults)
+        assert Path(parsed.whole.model.name, "model.safetensors").exists()
+    assert parsed.whole.renderer.template_args == {"mood": "calm"}
 
 
 def test_roles_and_turns_show_their_rewards(config, play):

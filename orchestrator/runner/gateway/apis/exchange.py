@@ -41,7 +41,7 @@ class Exchange(abc.ABC):
 
     def __init__(self, request: ChatRequest, client: RendererClient) -> None:
         self.request, self._client = request, client
-        self._model = request.body.model or client.config.model.name
+        self._model = request.body.model or client.model_name
 
     @abc.abstractmethod
     def whole(self, answers: list[Answer]) -> Json:
