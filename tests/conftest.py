@@ -46,3 +46,12 @@ def server(request, tmp_path_factory, tiny_model):
 
     with worker_and_sender(tmp_path_factory.mktemp("server"), tiny_model, request.param) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def shared_forks():
+    """Every command and `start_run` forks from the session's server, as those of `Run.start` do."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in shared_server.variable().items():
+            patch.setenv(name, value)
+        yield

@@ -24,7 +24,7 @@ from tests.support import greeting_env
 from tests.support.models import plain_model
 from tests.support.runs import Run, paceline, turns_of, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_forks")]
 
 GREETS = f"{greeting_env.__file__}:Greets"
 SOUND_STEPS, STEPS, WARMUP = 18, 24, 4
@@ -37,7 +37,7 @@ SETTINGS = [
 
 
 @pytest.fixture(scope="module")
-def collapsed(tmp_path_factory, tiny_model):
+def collapsed(tmp_path_factory, tiny_model, shared_forks):
     with Run(tmp_path_factory.mktemp("collapse"), tiny_model, *SETTINGS) as run:
         run.finish(f"--set=run.steps={SOUND_STEPS}")
         paceline("run", run.folder.path, f"--set=run.steps={STEPS}", "--set=trainer.lr=30.0")
@@ -126,7 +126,7 @@ def test_a_branch_goes_on_with_the_optimizer_and_the_tasks_and_needs_no_parent(c
 
 
 def test_a_checkpoint_without_its_version_is_exported_as_that_was(collapsed, tmp_path):
-    """As in the folder of a release that kept no version with a checkpoint."""
+    """As an ordinary checkpoint is left, once the run has moved on."""
     run = RunFolder(shutil.copytree(collapsed.folder.path, tmp_path / "run"))
     shutil.rmtree(run.version(10))
     paceline("export", f"{run.path}@10", tmp_path / "out")
@@ -144,7 +144,9 @@ def test_step_0_is_the_base_model(collapsed, tiny_model, tmp_path):
 def test_a_step_is_evaluated_on_a_suite_that_names_no_model(collapsed, tmp_path):
     suite = tmp_path / "suite.toml"
     suite.write_text(f'[eval.envs.greets]\nenv = "{GREETS}"\nsampling = {{temperature=0.0, max_tokens=12}}\n')
-    paceline("eval", suite, "--on", f"{collapsed.folder.path}@best", cwd=tmp_path)
+    out = paceline("eval", suite, "--on", f"{collapsed.folder.path}@best", cwd=tmp_path).stdout
+    assert f"Evaluating {collapsed.folder.path}@{collapsed.best} in" in out
+    assert f"eval greets at step {collapsed.best}:" in out
     results = tmp_path / "runs" / f"suite-run-{collapsed.best}"
     assert [line["score"] for line in OpenedRun(results).evals()] == [collapsed.scores[collapsed.best]]
     assert (results / "model" / "tokenizer.json").exists()
@@ -163,6 +165,7 @@ def test_a_step_is_served_without_a_config(collapsed, tiny_model, tmp_path):
         with openai.OpenAI(base_url=url, api_key="none") as client:
             messages = [{"role": "user", "content": "say 0"}]
             reply = client.chat.completions.create(model="m", messages=messages, temperature=0, max_tokens=12)
+            assert [model.id for model in client.models.list()] == served.arguments
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
     evaluated = OpenedRun(collapsed.folder.path).episodes(split="eval", step=collapsed.best)

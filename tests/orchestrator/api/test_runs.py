@@ -63,7 +63,7 @@ def test_bad_settings_raise_at_once_and_make_no_folder(tmp_path, tiny_model, mor
 
 
 @pytest.mark.slow
-def test_a_run_is_read_while_live_stopped_and_resumed(tmp_path, tiny_model):
+def test_a_run_is_read_while_live_stopped_and_resumed(tmp_path, tiny_model, shared_forks):
     run = start_run(settings=settings_of(tmp_path, tiny_model) | {"run.steps": 10**6})
     try:
         wait_until(run.metrics)
@@ -83,7 +83,7 @@ def test_a_run_is_read_while_live_stopped_and_resumed(tmp_path, tiny_model):
 
 
 @pytest.mark.slow
-def test_a_failure_raises_with_its_cause(tmp_path, tiny_model):
+def test_a_failure_raises_with_its_cause(tmp_path, tiny_model, shared_forks):
     run = start_run(settings=settings_of(tmp_path, tiny_model, "CannotStart"))
     for each in (run, Run(run.path)):
         with pytest.raises(RunFailed, match=r"questions\.jsonl"):
