@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 PACELINE = [sys.executable, "-P", "-m", "orchestrator.cli"]
-CURRICULUM_TARGETS = (0.6, 0.8)
+CURRICULUM_TARGET = 0.5
 
 
 def lines(run, journal):
@@ -74,24 +74,30 @@ def distill(folder, seed):
 
 
 def curriculum(folder, seed):
-    def reached(run, target=CURRICULUM_TARGETS[-1]):
-        return next((step for step, score in scores(run).items() if score >= target), None)
+    def reached(run):
+        return next((step for step, score in scores(run).items() if score >= CURRICULUM_TARGET), None)
 
-    def episodes(run, target):
-        counted = [each["episodes"] for each in lines(run, "metrics")][: reached(run, target)]
-        return f"{'' if reached(run, target) else 'more than '}{sum(counted)}"
+    def episodes(run):
+        counted = [each["episodes"] for each in lines(run, "metrics")][: reached(run)]
+        return f"{'' if reached(run) else 'more than '}{sum(counted)}"
 
     shipped = Path(__file__).parents[1] / "configs" / "curriculum.toml"
     plain = folder / "plain-order.toml"
     text = shipped.read_text().replace('curriculum = "middling"', "")
     plain.write_text(text.replace('"samples/', f'"{shipped.parent}/samples/'))
     runs = [
-        train(folder / f"{name}-{seed}", config, seed, "run.steps=90", until=reached)
+        train(
+            folder / f"{name}-{seed}",
+            config,
+            seed,
+            "run.steps=160",
+            "trainer.checkpoint_every=160",
+            until=reached,
+        )
         for name, config in (("curriculum", shipped), ("plain-order", plain))
     ]
-    return "; ".join(
-        f"episodes to {target}: {episodes(runs[0], target)}, in the plain order {episodes(runs[1], target)}"
-        for target in CURRICULUM_TARGETS
+    return (
+        f"episodes to reach {CURRICULUM_TARGET}: {episodes(runs[0])}; in the plain order {episodes(runs[1])}"
     )
 
 

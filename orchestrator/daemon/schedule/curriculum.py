@@ -17,9 +17,9 @@ from paceline._core.process.user_code import load_named
 from paceline._core.rewards import with_ties_equal
 from paceline._core.seeds import derive_seed
 
-_FLOOR = 0.005
+_FLOOR = 0.003
 """The weight of a task whose rewards were all equal. It may yet come within reach, or be forgotten."""
-_LEAST_FOR_NEW = 0.03
+_LEAST_FOR_NEW = 0.015
 """So that new tasks come first while no played one teaches."""
 
 
@@ -59,13 +59,13 @@ TaskSampler = Callable[[TaskHistory, int], int]
 
 
 def middling(history: TaskHistory, seed: int) -> int:
-    """Draws by the spread of each task's last rewards. A new task is taken to be like the mean played one."""
+    """Draws by the spread of each task's last rewards. The fewer of them teach, the rarer are new ones."""
     rng = random.Random(seed)
     if not history.played:
         return rng.randrange(history.count)
     indices, weights = history._by_spread
     of_played = weights[-1]
-    of_new = (history.count - len(indices)) * max(of_played / len(indices), _LEAST_FOR_NEW)
+    of_new = (history.count - len(indices)) * max((of_played / len(indices)) ** 2, _LEAST_FOR_NEW)
     if rng.random() * (of_played + of_new) < of_played:
         return rng.choices(indices, cum_weights=weights)[0]
     while (index := rng.randrange(history.count)) in history.played:
