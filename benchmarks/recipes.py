@@ -90,8 +90,8 @@ def curriculum(folder, seed):
             folder / f"{name}-{seed}",
             config,
             seed,
-            "run.steps=160",
-            "trainer.checkpoint_every=160",
+            "run.steps=240",
+            "trainer.checkpoint_every=240",
             until=reached,
         )
         for name, config in (("curriculum", shipped), ("plain-order", plain))

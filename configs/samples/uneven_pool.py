@@ -1,4 +1,4 @@
-"""A pool in which one training task in 16 can teach: the others are too easy or too hard."""
+"""A pool in which one training task in 8 can teach: the others are too easy or too hard."""
 
 import random
 
@@ -11,7 +11,7 @@ class UnevenPool(Lookup):
         lookups = super().tasks(split)
         if split == "eval":
             return lookups
-        return [task if index % 16 == 0 else _useless(index) for index, task in enumerate(lookups)]
+        return [task if index % 8 == 0 else _useless(index) for index, task in enumerate(lookups)]
 
     async def score(self, episode: Episode) -> float:
         if episode.task.answer is None:

@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import accumulate
 from types import MappingProxyType
 
+from orchestrator.daemon.schedule.task_order import task_for
+from orchestrator.results.ledger.group import Group
 from orchestrator.results.ledger.ledger import Ledger
 from paceline._core.config.objectives import BUILT_IN_CURRICULUM
 from paceline._core.config.schema import Config
@@ -32,10 +34,17 @@ class PlayedTask:
     step: int
     rewards: tuple[float, ...]
     """Of its last group, which was in `step`. Empty if all its episodes failed."""
+    spread: float
+    """The standard deviation of a group's rewards. The last group counts as much as all before it."""
+    widest_spread: float
 
-    @cached_property
-    def _spread(self) -> float:
-        return statistics.pstdev(with_ties_equal(self.rewards)) if self.rewards else 0.0
+    @classmethod
+    def after(cls, group: Group, earlier: "PlayedTask | None") -> "PlayedTask":
+        rewards = tuple(reward for reward in group.rewards if reward is not None)
+        own = statistics.pstdev(with_ties_equal(rewards)) if rewards else 0.0
+        earlier = earlier or cls("", 0, 0, (), own, own)
+        spread, widest = earlier.spread / 2 + own / 2, max(own, earlier.widest_spread)
+        return cls(group.task_id or "", earlier.visits + 1, group.step or 0, rewards, spread, widest)
 
 
 @dataclass(frozen=True)
@@ -50,27 +59,25 @@ class TaskHistory:
     @cached_property
     def _by_spread(self) -> tuple[list[int], list[float]]:
         """The played tasks and their running weights, worked out once for all the draws of a step."""
-        spreads = [task._spread for task in self.played.values()]
-        widest = max(spreads) or 1.0
-        return list(self.played), list(accumulate(_FLOOR + spread / widest for spread in spreads))
+        widest = max(task.widest_spread for task in self.played.values()) or 1.0
+        weights = (_FLOOR + task.spread / widest for task in self.played.values())
+        return list(self.played), list(accumulate(weights))
 
 
-TaskSampler = Callable[[TaskHistory, int], int]
+TaskSampler = Callable[[TaskHistory, int], int | None]
+"""Gives a task's index, or None for the next one of the plain order that has not been played."""
 
 
-def middling(history: TaskHistory, seed: int) -> int:
-    """Draws by the spread of each task's last rewards. The fewer of them teach, the rarer are new ones."""
-    rng = random.Random(seed)
+def middling(history: TaskHistory, seed: int) -> int | None:
+    """Draws by the spread of each task's rewards. The fewer of them teach, the rarer are new ones."""
     if not history.played:
-        return rng.randrange(history.count)
-    indices, weights = history._by_spread
+        return None
+    rng, (indices, weights) = random.Random(seed), history._by_spread
     of_played = weights[-1]
     of_new = (history.count - len(indices)) * max((of_played / len(indices)) ** 2, _LEAST_FOR_NEW)
-    if rng.random() * (of_played + of_new) < of_played:
-        return rng.choices(indices, cum_weights=weights)[0]
-    while (index := rng.randrange(history.count)) in history.played:
-        pass
-    return index
+    if rng.random() * (of_played + of_new) < of_new:
+        return None
+    return rng.choices(indices, cum_weights=weights)[0]
 
 
 class Curricula:
@@ -86,16 +93,23 @@ class Curricula:
     def task_for(self, env: str, draw: int, step: int) -> int:
         """The sampler sees the steps up to `step`, which must be finished."""
         self._read_through(step)
-        if env not in self._histories:
-            self._histories[env] = TaskHistory(self._sizes[env], step, MappingProxyType(self._played[env]))
-        name = self._names[env]
+        name, size = self._names[env], self._sizes[env]
+        history = self._histories.setdefault(
+            env, TaskHistory(size, step, MappingProxyType(self._played[env]))
+        )
         try:
             sampler: TaskSampler = middling if name == BUILT_IN_CURRICULUM else load_named(name)
-            index = operator.index(sampler(self._histories[env], derive_seed(self._seed, "task", env, draw)))
-            if not 0 <= index < self._sizes[env]:
-                raise ValueError(f"it must give an index from 0 to {self._sizes[env] - 1}, not {index}")
+            chosen = sampler(history, derive_seed(self._seed, "task", env, draw))
+            if chosen is not None and not 0 <= operator.index(chosen) < size:
+                raise ValueError(f"it must give an index from 0 to {size - 1}, not {chosen}")
         except BaseException as error:
             raise FatalError(f"train.envs.{env}.curriculum failed: {one_line(error)}") from error
+        return self._next_new(env, draw) if chosen is None else int(chosen)
+
+    def _next_new(self, env: str, draw: int) -> int:
+        played, size = self._played[env], self._sizes[env]
+        while (index := task_for(draw, size, self._seed, env)) in played and len(played) < size:
+            draw += 1
         return index
 
     def _read_through(self, step: int) -> None:
@@ -104,8 +118,4 @@ class Curricula:
             self._histories.clear()
             for group in sorted(self._ledger.groups_of_step(self._step), key=lambda group: group.id):
                 if (played := self._played.get(group.env)) is not None:
-                    visits = played[group.task_index].visits if group.task_index in played else 0
-                    rewards = tuple(reward for reward in group.rewards if reward is not None)
-                    played[group.task_index] = PlayedTask(
-                        group.task_id or "", visits + 1, self._step, rewards
-                    )
+                    played[group.task_index] = PlayedTask.after(group, played.get(group.task_index))

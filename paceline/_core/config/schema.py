@@ -414,7 +414,7 @@ class TrainerConfig(Table, frozen=True, kw_only=True):
     checkpoint_every: Positive = 10
     """Steps between checkpoints. One is also saved at the end and on a stop."""
     keep_checkpoints: Positive = 1
-    """How many of the newest checkpoints stay on disk, each with its step's weights."""
+    """How many of the newest checkpoints stay on disk."""
     keep: KeepConfig = field(default_factory=KeepConfig)
     metrics_host: Name = "127.0.0.1"
     """Where each node's first rank serves `/metrics`."""

@@ -5,7 +5,9 @@ from collections import Counter
 import msgspec
 import pytest
 
+from orchestrator.daemon.schedule.curriculum import PlayedTask
 from orchestrator.daemon.schedule.planner import Events, Planner
+from orchestrator.results.ledger.group import Group
 from orchestrator.results.ledger.ledger import Ledger
 from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
@@ -47,6 +49,16 @@ def test_the_curriculum_moves_to_the_tasks_that_teach_and_still_tries_the_others
     drawn = order(played({"a": {"curriculum": "middling"}}, 200)[0])
     assert sum(index % 8 == 0 for index in drawn[-800:]) > 0.8 * 800
     assert len(set(drawn)) > 60 and any(index % 8 and index in drawn[:800] for index in drawn[-800:])
+
+
+def test_it_begins_in_the_plain_order_and_outlasts_one_group_without_signal():
+    assert order(played({"a": {"curriculum": "middling"}}, 3)[0]) == order(played({"a": {}}, 3)[0])
+    task = None
+    for rewards in ([0.0, 1.0], [0.0, 0.0], [0.0, None]):
+        group = Group(id=1, split="train", env="a", draw=0, task_index=0, size=2, version=0)
+        group.summary = GroupSummary(rewards=rewards)
+        task = PlayedTask.after(group, task)
+    assert (task.visits, task.rewards, task.spread, task.widest_spread) == (3, (0,), 0.125, 0.5)
 
 
 def test_its_order_follows_from_the_seed_alone_whatever_the_restarts_and_the_timing():
