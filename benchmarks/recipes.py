@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 PACELINE = [sys.executable, "-P", "-m", "orchestrator.cli"]
-CURRICULUM_TARGET = 0.5
+CURRICULUM_TARGET = 0.75
 
 
 def lines(run, journal):

@@ -65,11 +65,11 @@ def test_a_student_that_is_its_own_teacher_has_no_advantage_at_any_temperature(t
     (tmp_path / "mine.py").write_text(LARGEST_ADVANTAGE)
     settings = [f"inference.engine={engine}", "run.steps=1", "train.groups_per_step=6", "train.group_size=1"]
     settings += [f"train.envs.low={{env='{ENVS}:Unscored', args.turns=2, teacher.model='{tiny_model}'}}"]
-    settings += [f"train.envs.t{n}={{copy='train.envs.low', sampling.temperature={n / 10}}}" for n in (3, 25)]
+    settings += [f"train.envs.t{n}={{copy='train.envs.low', sampling.temperature={n / 10}}}" for n in (3, 19)]
     settings += [f"trainer.loss={{name='{tmp_path}/mine.py:loss', args.out_path='{tmp_path}/largest'}}"]
     with Run(tmp_path, tiny_model, *settings, "eval.envs.held_out.enabled=false") as run:
         run.finish()
         (line,) = run.steps()
-    assert line["groups"] == {"trained": 6} and set(line["envs"]) == {"low", "t3", "t25"}
+    assert line["groups"] == {"trained": 6} and set(line["envs"]) == {"low", "t3", "t19"}
     assert (line["reward"], line["errors"]) == (None, 0) and abs(line["teacher_kl"]) < 1e-4
     assert max(map(float, (tmp_path / "largest").read_text().split())) < 1e-3

@@ -94,3 +94,10 @@ def test_the_text_gives_the_verdict_and_an_unknown_gpu_is_bad_input(tiny_model):
     arguments = "plan", "quickstart", f"--set=model.name={tiny_model}"
     assert "It fits." in paceline(*arguments, "--gpu=cpu").stdout
     assert "these are: H100 PCIe" in paceline(*arguments, "--gpu=--H9", code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_run_that_samples_nothing_needs_no_room_for_a_worker(tmp_path):
+    folder = save_shape(tmp_path, SMALL, num_hidden_layers=2)
+    printed = paceline("plan", "sft", f"--set=model.name={folder}").stdout
+    assert "Workers: none" in printed and "for 8 episodes" in printed and "It fits." in printed

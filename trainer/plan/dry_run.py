@@ -111,7 +111,8 @@ def _dry_run(trial: Trial) -> Sizes:
         for each in policy.parameters():
             each.grad = torch.zeros_like(each) if each.requires_grad else None
     longest = config.model.max_length - 1
-    in_a_step = config.train.groups_per_step * config.train.group_size * longest
+    largest_group = max(map(config.train.group_size_of, config.train.envs), default=config.train.group_size)
+    in_a_step = config.train.groups_per_step * largest_group * longest
     tokens = max(longest, min(policy.budget.capacity, in_a_step))
     kept = policy.kept_tokens * config.trainer.context_parallel
     bytes_of.forget_peak()

@@ -1,6 +1,7 @@
 """What follows from a dry run's sizes: whether they fit, the workers' cache, disk space and times."""
 
 import math
+import statistics
 from typing import Any
 
 import msgspec
@@ -46,6 +47,7 @@ class Plan(msgspec.Struct, kw_only=True):
     episode_tokens: int
     step_s: float | None
     update_s: float
+    has_workers: bool = True
     changes: dict[str, Any] = {}
     """If it does not fit, settings with which it would."""
     peak_with_changes_gib: float | None = None
@@ -56,7 +58,8 @@ class Plan(msgspec.Struct, kw_only=True):
 
     @property
     def workers_fit(self) -> bool:
-        return self.worker_cache_gib > 0 and (self.worker_longest_episodes or 1) >= 1
+        holds_an_episode = self.worker_cache_gib > 0 and (self.worker_longest_episodes or 1) >= 1
+        return holds_an_episode or not self.has_workers
 
 
 def gpu_shares(config: Config) -> tuple[float, float]:
@@ -65,6 +68,13 @@ def gpu_shares(config: Config) -> tuple[float, float]:
         return 1.0, SHARE_OF_OWN_GPU
     gpus = GpuPlan(config, list(map(str, range(config.slurm.gpus_per_node))), with_trainer=True)
     return gpus.trainer_share, gpus.memory_share(0) or SHARE_OF_OWN_GPU
+
+
+def episodes_per_step(config: Config) -> int:
+    train = config.train
+    sizes = [train.group_size_of(name) for name in train.envs] or [train.group_size]
+    weights = [env.weight for env in train.envs.values()] or None
+    return round(train.groups_per_step * statistics.fmean(sizes, weights))
 
 
 def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
@@ -100,6 +110,7 @@ def make_plan(trial: Trial, sizes: Sizes, episode_tokens: int) -> Plan:
         version_gb=sizes.parameters * width / 1e9,
         patch_gb=patch_bytes / 1e9 if patch_bytes else None,
         episode_tokens=episode_tokens,
+        has_workers=config.needs_workers,
         step_s=_step_seconds(trial, sizes, episode_tokens),
         update_s=_update_seconds(config, sizes, patch_bytes or sizes.parameters * width, bool(patch_bytes)),
     )
@@ -130,8 +141,7 @@ def _step_seconds(trial: Trial, sizes: Sizes, episode_tokens: int) -> float | No
     """Gathering overlaps the arithmetic, and exchanges do not."""
     if not trial.gpu:
         return None
-    train, trainer = trial.config.train, trial.config.trainer
-    episodes = train.groups_per_step * train.group_size
+    trainer, episodes = trial.config.trainer, episodes_per_step(trial.config)
     flops = episodes * (sizes.costs.per_token * episode_tokens + sizes.costs.per_pair * episode_tokens**2 / 2)
     rate = trainer.ranks * trial.gpu.teraflops * 1e12 * SHARE_OF_PEAK
     arithmetic = flops * (4 / 3 if sizes.recomputes else 1) / rate

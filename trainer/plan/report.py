@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainer.plan import estimates
 from trainer.plan.dry_run import Trial
-from trainer.plan.estimates import Plan
+from trainer.plan.estimates import Plan, episodes_per_step
 from trainer.plan.stand_ins import UNEVEN_ROUTING
 
 CHECKED = (
@@ -39,6 +39,9 @@ def _trainer(trial: Trial, plan: Plan, gpu_name: str) -> Iterator[str]:
 
 
 def _workers(plan: Plan) -> Iterator[str]:
+    if not plan.has_workers:
+        yield "Workers: none, since nothing is sampled"
+        return
     weights, cache, tokens = plan.worker_weights_gib, plan.worker_cache_gib, plan.worker_cache_tokens
     yield f"Workers: {weights:.1f} GiB of weights and {cache:.1f} GiB of cache, on each rank"
     if tokens:
@@ -52,9 +55,10 @@ def _costs(trial: Trial, plan: Plan) -> Iterator[str]:
     patch = f", and about {plan.patch_gb:.2f} GB a patch" if plan.patch_gb else ""
     yield f"Disk: {plan.checkpoint_gb:,.1f} GB a checkpoint, {plan.version_gb:,.1f} GB a whole version{patch}"
     if plan.step_s is not None:
-        count = trial.config.train.groups_per_step * trial.config.train.group_size
+        count = episodes_per_step(trial.config)
         yield f"A step: about {plan.step_s:,.0f} s, for {count} episodes of {plan.episode_tokens:,} tokens"
-    yield f"An update: about {plan.update_s:,.1f} s from the step until workers serve it"
+    if plan.has_workers:
+        yield f"An update: about {plan.update_s:,.1f} s from the step until workers serve it"
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
