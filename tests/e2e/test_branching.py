@@ -1,5 +1,6 @@
 """A run that collapses, and the ways back: export, eval, serve and a branch, from a step that it kept."""
 
+import asyncio
 import json
 import os
 import re
@@ -23,6 +24,7 @@ from paceline._core.runfolder.layout import RunFolder
 from tests.support import greeting_env
 from tests.support.models import plain_model
 from tests.support.runs import Run, paceline, turns_of, wait_until
+from tests.support.viewing import viewing
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_forks")]
 
@@ -51,6 +53,11 @@ def collapsed(tmp_path_factory, tiny_model, shared_forks):
 def state_of(folder, step, scratch):
     dcp_to_torch_save(folder.checkpoint(step), scratch / "state.pt")
     return torch.load(scratch / "state.pt")
+
+
+async def viewed(folders, *routes):
+    async with viewing(*folders) as get:
+        return [await get(f"/api/{route}") for route in routes]
 
 
 def files_of(top):
@@ -111,6 +118,10 @@ def test_a_branch_goes_on_with_the_optimizer_and_the_tasks_and_needs_no_parent(c
         torch.testing.assert_close(now["model"][name], weight.data, rtol=0, atol=lr / 100)
 
     assert "greets" in paceline("compare", parent.path, branch.path).stdout
+    runs, *shown = asyncio.run(viewed([parent, branch], "runs", "run?run=0", "run?run=1"))
+    assert {"key": "trainer.lr", "values": ["30.0", "0.0001"]} in runs["differences"]
+    marks = [{(event["step"], event["kind"]) for event in each["events"]} for each in shown]
+    assert (SOUND_STEPS, "resume") in marks[0] and (step, "branch") in marks[1]
     shutil.rmtree(parent.path)
     paceline(*command, f"--set=run.steps={step + 4}")
     opened = OpenedRun(branch.path)
