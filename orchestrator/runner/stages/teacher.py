@@ -54,7 +54,9 @@ class Teachers:
                 await self._score_group(record, await self._connect(teacher))
                 break
             except* (WorkerUnavailable, RequestRefused) as errors:
-                if reason != (reason := scrubbed(str(errors.exceptions[0]))):
+                self._checked.discard(str(teacher.url))  # it may come back with another model
+                earlier, reason = reason, scrubbed(str(errors.exceptions[0]))
+                if reason != earlier:
                     on_wait(reason)
             await asyncio.sleep(_RETRY_S)
         if reason:

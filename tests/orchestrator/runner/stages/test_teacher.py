@@ -67,10 +67,11 @@ async def test_a_vllm_without_the_token_route_scores_by_completions(server, tiny
 
 
 async def test_a_group_waits_while_its_teacher_is_down(tiny_model):
-    answers = [True, False, False, False]
+    answers, paths = [True, False, False, False], []
 
     @web.middleware
     async def failing(request, handler):
+        paths.append(request.path)
         if request.path == GENERATE and not (answers.pop(0) if len(answers) > 1 else answers[0]):
             raise web.HTTPServiceUnavailable
         return await handler(request)
@@ -84,7 +85,7 @@ async def test_a_group_waits_while_its_teacher_is_down(tiny_model):
         assert "HTTP 503" in on.waits[0] and not playing.done()
         answers[:] = [True]
         assert_scored_by(tiny_model, await playing)
-    assert on.waits[-1] is None
+    assert on.waits[-1] is None and paths.count("/detokenize") > 1
 
 
 async def test_only_the_token_that_fills_the_context_goes_unscored(tiny_model):
