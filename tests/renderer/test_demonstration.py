@@ -10,7 +10,7 @@ from renderer.demonstration import written_turns
 from renderer.errors import FarTooLong, RenderError
 from tests.renderer.dialogues import SYSTEM, TOOLS, answer, call, calling, result, sample, user
 from tests.renderer.stand_ins import FAMILIES, REAL_FAMILIES, folder, for_families, load
-from tests.renderer.templates import GLM, HERMES, LLAMA, PLAIN, QWEN3_XML
+from tests.renderer.templates import GEMMA4, GLM, HERMES, KIMI, LLAMA, PLAIN, QWEN3_XML
 
 CHAT = [SYSTEM, user("Tide?"), answer("High at 12."), user("And then?"), answer("Low.\n\nAt 18.")]
 THINKING = [user("Tide?"), answer("High.", reasoning_content="Moon."), user("Why?")]
@@ -102,22 +102,35 @@ def test_what_the_model_could_not_have_said_is_refused_or_marked():
     assert turn.lost_text
 
 
-def real(name, **template_args):
-    if name not in REAL_FAMILIES:
-        pytest.skip("needs the real templates")
-    return Renderer.load(folder(REAL_FAMILIES[name]), template_args=template_args)
+BY_NAME = REAL_FAMILIES | {f"own {each.name}": each for each in (GEMMA4, KIMI, LLAMA)}
+
+
+def with_a_template(cases):
+    """Leaves out those for real templates, where these are not beside the checkout."""
+    return [case for case in cases if case[0] in BY_NAME]
+
+
+def renderer_of(name, **template_args):
+    return Renderer.load(folder(BY_NAME[name]), template_args=template_args)
 
 
 @pytest.mark.parametrize(
     ("name", "message", "expected"),
-    [
-        ("gemma4", THINKING[1], "<|channel>thought\nMoon.\n<channel|>High.<turn|>"),
-        ("minimax_m2", answer("High."), "\n</think>\n\nHigh.[e~["),
-        ("smollm3", answer("<think>\nMoon.\n</think>\nHigh."), "<think>\nMoon.\n</think>\nHigh.<|im_end|>"),
-    ],
+    with_a_template(
+        [
+            ("own gemma4", THINKING[1], "<|channel>thought\nMoon.<channel|>High.<turn|>"),
+            ("gemma4", THINKING[1], "<|channel>thought\nMoon.\n<channel|>High.<turn|>"),
+            ("minimax_m2", answer("High."), "\n</think>\n\nHigh.[e~["),
+            (
+                "smollm3",
+                answer("<think>\nMoon.\n</think>\nHigh."),
+                "<think>\nMoon.\n</think>\nHigh.<|im_end|>",
+            ),
+        ]
+    ),
 )
 def test_reasoning_is_spaced_as_the_template_or_else_the_data_has_it(name, message, expected):
-    renderer = real(name, enable_thinking=True)
+    renderer = renderer_of(name, enable_thinking=True)
     (turn,) = written_turns(renderer, [user("Tide?"), message])
     assert renderer.decode(turn.token_ids) == expected
 
@@ -128,20 +141,23 @@ WITHOUT_IDS += [calling(call("")), result("", "low"), answer("Done.")]
 
 @pytest.mark.parametrize(
     ("name", "pattern", "expected"),
-    [
-        ("gemma4", r"(?:call|response):(\w+)", ["tide", "save", "tide", "save", "tide", "tide"]),
-        ("kimi_k2", r"functions\.\w+:(\d)", list("010122")),
-        ("kimi_k2_orig", r"functions\.\w+:(\d)", list("010122")),
-    ],
+    with_a_template(
+        [
+            ("own kimi_k2", r"result \d of functions\.(\w+)", ["tide", "save", "tide"]),
+            ("gemma4", r"(?:call|response):(\w+)", ["tide", "save", "tide", "save", "tide", "tide"]),
+            ("kimi_k2", r"functions\.\w+:(\d)", list("010122")),
+            ("kimi_k2_orig", r"functions\.\w+:(\d)", list("010122")),
+        ]
+    ),
 )
 def test_results_answer_their_own_calls_which_are_counted_through_the_episode(name, pattern, expected):
-    renderer = real(name)
+    renderer = renderer_of(name)
     *_, last = written_turns(renderer, WITHOUT_IDS, TOOLS)
     assert re.findall(pattern, renderer.decode(last.prompt.ids)) == expected
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "llama3_1"])
+@pytest.mark.parametrize("name", sorted({"own llama3_json", "gpt_oss", "llama3_1"} & BY_NAME.keys()))
 def test_text_with_no_place_beside_reasoning_and_a_call_is_marked(name):
     message = answer("I look.", reasoning_content="Moon.", tool_calls=[call()])
-    (turn,) = written_turns(real(name), [user("Go."), message], TOOLS)
+    (turn,) = written_turns(renderer_of(name), [user("Go."), message], TOOLS)
     assert (turn.lost_text, turn.reply.reasoning, len(turn.reply.tool_calls)) == (True, "Moon.", 1)
