@@ -20,8 +20,6 @@ from renderer.errors import RenderError
 from renderer.messages import ChatMessage, check_history, read_message
 from renderer.renderer import Renderer
 
-_PROMPT_TAIL = 32
-
 
 class WrittenTurn(NamedTuple):
     """An assistant message, as the turn in which a model would have sampled it."""
@@ -86,7 +84,7 @@ def reply_ids(renderer: Renderer, message: ChatMessage, prompt: Prompt, earlier_
     named = [ToolCall(f"functions.{call.name}:{n}", call.name, call.arguments) for n, call in calls]
     given = replace(message, calls=named)
     message = _with_reasoning_apart(renderer, given)
-    tail = renderer.decode(prompt.ids[-_PROMPT_TAIL:])
+    tail = renderer._tail(prompt.ids)
     if message.reasoning and tail.rstrip().endswith(renderer._writer.dialect.reasoning_tags[1]):
         raise RenderError("it has reasoning, but with these template_args the prompt has closed that")
     for text in _ways_to_write(renderer, message, given, prompt.tools, tail):

@@ -111,7 +111,7 @@ class Renderer:
         sampled = ids[:-1] if stopped else ids
         text = self.decode([*forced_ids, *sampled])
         if prompt_ids is not None:
-            in_reasoning = self._opens_reasoning(self.decode(prompt_ids[-_PROMPT_TAIL:]))
+            in_reasoning = self._opens_reasoning(self._tail(prompt_ids))
         else:
             has_closing_tag = dialect.reasoning_tags[1] in text
             in_reasoning = self._usually_opens_reasoning and (has_closing_tag or not stopped)
@@ -147,10 +147,13 @@ class Renderer:
     def _full_text(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:
         """A turn's text, less its stop token. If the prompt opened the reasoning, that tag comes first."""
         text = self.decode(ids[:-1] if self._stopped(ids) else ids)
-        tail = self.decode(prompt_ids[-_PROMPT_TAIL:])
+        tail = self._tail(prompt_ids)
         if not self._opens_reasoning(tail):
             return text
         return tail[tail.rindex(self._writer.dialect.reasoning_tags[0]) :] + text
+
+    def _tail(self, prompt_ids: Sequence[int]) -> str:
+        return self.decode(prompt_ids[-_PROMPT_TAIL:])
 
     def _stopped(self, ids: Sequence[int]) -> bool:
         return len(ids) > 0 and ids[-1] in self.stop_ids

@@ -19,7 +19,6 @@ def last_step(config: Config, task_counts: Mapping[str, int], parent: str | None
         read_reference(parent) if parent and not is_there(folder.identity_file) else (folder, math.inf)
     )
     lines = [line for line in JournalReader(source.metrics, StepLine).new_lines() if line.step <= through]
-    left = sum(draws_in_epochs(config, task_counts).values()) - sum(
-        sum(line.groups.values()) for line in lines
-    )
-    return max(1, len(lines) + math.ceil(left / config.train.groups_per_step))
+    wanted = sum(draws_in_epochs(config, task_counts).values())
+    taken = sum(sum(line.groups.values()) for line in lines)
+    return max(1, len(lines) + math.ceil((wanted - taken) / config.train.groups_per_step))

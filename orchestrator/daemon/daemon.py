@@ -174,7 +174,7 @@ class Daemon:
     async def _read_requests(self) -> None:
         if time.monotonic() > self._next_read:
             self._requests = await asyncio.to_thread(read_requests, self._folder)
-            await asyncio.to_thread(self._teachers.look)
+            await self._teachers.look()
             self._next_read = time.monotonic() + _READ_REQUESTS_EVERY_S
             for_trainer = [change for change in self._requests.changes if change.key in _TRAINERS_KEYS]
             whole = self._fleet.chains.wanted_whole

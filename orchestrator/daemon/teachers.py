@@ -1,5 +1,7 @@
 """What the daemon knows of teachers: where the run's own are, and which groups wait for one."""
 
+import asyncio
+
 from orchestrator.results.ledger.group import Group
 from paceline._core.config.schema import Config
 from paceline._core.runfolder.layout import RunFolder
@@ -23,9 +25,8 @@ class TeacherWatch:
         """What the oldest waiting group waits for."""
         return next(iter(self._waiting.values()), None)
 
-    def look(self) -> None:
-        """Reads the run folder, so it blocks."""
-        entries = registered(self._folder, "teacher") if self._models else []
+    async def look(self) -> None:
+        entries = await asyncio.to_thread(registered, self._folder, "teacher") if self._models else []
         by_index = {entry.index: entry.url for entry in entries if entry.url}
         self.urls = {model: by_index[index] for index, model in enumerate(self._models) if index in by_index}
 

@@ -73,7 +73,7 @@ class Attempt:
 
     def keep_notes(self) -> None:
         if self.episode._notes:
-            self.record.note = read_text("\n".join(map(str, self.episode._notes)))
+            self.record.note = read_text("\n".join(self.episode._notes))
 
     def _fail(self, error: BaseException) -> None:
         self.record.fail(log_failure(error, f"task {self._task_id}"), place_of(error))

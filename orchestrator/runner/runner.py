@@ -23,7 +23,6 @@ from orchestrator.runner.stages.judge.judging import Judges
 from orchestrator.runner.stages.summary import summarize_group
 from orchestrator.runner.stages.teacher import Teachers
 from paceline._core.config.schema import Config
-from paceline._core.config.secrets import scrubbed
 from paceline._core.errors import FatalError
 from paceline._core.hooks import call_hook
 from paceline._core.process.children import LAUNCH_VARIABLE
@@ -174,9 +173,6 @@ class Runner:
     def _report(self, job: messages.Play, record: GroupRecord) -> None:
         settings = self._envs[job.split, job.env].config
         record.path = "endpoint" if self._client.endpoint_of(settings) else "renderer"
-        for episode in record.episodes:
-            episode.error = episode.error and scrubbed(episode.error)
-            episode.note = episode.note and scrubbed(episode.note)
         summary = summarize_group(record, job.split, self._config, getattr(settings, "discount", 1.0))
         arrays = detach_arrays(record)
         finished = messages.Finished(

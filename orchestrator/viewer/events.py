@@ -4,12 +4,13 @@ import bisect
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
 from orchestrator.results.ledger.lines import StepLine
 from orchestrator.results.resuming.differences import shown
+from orchestrator.results.resuming.record import Changes, Resume
 from paceline._core.config.secrets import masked, scrubbed
 from paceline._core.config.tree import dotted
 from paceline._core.errors import FatalError
@@ -21,6 +22,8 @@ from paceline._core.runfolder.settings import recorded_changes
 
 _CAUSE_CHARACTERS = 200
 
+Line = TypeVar("Line", bound=Resume)
+
 
 class Event(msgspec.Struct, frozen=True):
     """A mark on the curves."""
@@ -31,17 +34,10 @@ class Event(msgspec.Struct, frozen=True):
     text: str
 
 
-class _Resume(msgspec.Struct):
-    """A line of resumes.jsonl or changes.jsonl."""
-
-    first_step: int
-    changes: dict[str, dict[str, Any]] = {}
-
-
-def _lines(path: Path) -> Iterator[_Resume]:
+def _lines(path: Path, kind: type[Line]) -> Iterator[Line]:
     for text in (read_if_there(path) or b"").splitlines():
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
-            yield msgspec.json.decode(text, type=_Resume)
+            yield msgspec.json.decode(text, type=kind)
 
 
 class EventReader:
@@ -63,12 +59,12 @@ class EventReader:
                 yield Event(parent.step, "branch", f"Branched from {Path(parent.run).name}@{parent.step}")
 
     def _resumes(self, origin: int) -> Iterator[Event]:
-        for line in _lines(self._folder.resumes):
+        for line in _lines(self._folder.resumes, Resume):
             if line.first_step - 1 > origin:  # a branch's own start has its mark already
                 yield Event(line.first_step - 1, "resume", "Resumed")
 
     def _config_changes(self) -> Iterator[Event]:
-        for line in _lines(self._folder.changes):
+        for line in _lines(self._folder.changes, Changes):
             for key, values in line.changes.items():
                 was, now = (shown(masked(values.get(name))) for name in ("was", "now"))
                 yield Event(line.first_step - 1, "change", f"Resumed with {key}: {was} → {now}")

@@ -96,8 +96,6 @@ class Player:
 
     def _finish(self, record: GroupRecord, *notes: str) -> None:
         (episode,) = record.episodes
-        episode.error = episode.error and scrubbed(episode.error)
-        episode.note = episode.note and scrubbed(episode.note)
         summarize_group(record, "eval", self._config)  # adds the turns' rewards, and no advantage
         for message in record.prompt or ():
             show(["", *message_lines(message)])

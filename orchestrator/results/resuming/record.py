@@ -31,14 +31,14 @@ class _Command(msgspec.Struct):
     is_recorded: bool = False
 
 
-class _Resume(msgspec.Struct):
+class Resume(msgspec.Struct):
     """A line of resumes.jsonl."""
 
     first_step: int
     at: float
 
 
-class _Changes(_Resume):
+class Changes(Resume):
     """A line of changes.jsonl."""
 
     changes: dict[str, dict[str, Any]]
@@ -88,7 +88,7 @@ def record_if_trained(folder: RunFolder) -> bool:
     if not (config.train.envs and command.is_accepted and newest_version(folder) >= command.first_step):
         return False
     _add_changes(folder, trained_config(folder), config, command.first_step)
-    _add_line(folder.resumes, _Resume(command.first_step, time.time()))
+    _add_line(folder.resumes, Resume(command.first_step, time.time()))
     _record(folder, command)
     _write(folder, command)
     return True
@@ -98,7 +98,7 @@ def begin_branch(branch: RunFolder, parent: RunFolder, step: int, config: Config
     """A branch's config goes on record at once, or a resume by its folder would take its parent's."""
     lines = (read_if_there(parent.changes) or b"").splitlines()
     with reporting_damage(parent.changes, "forget when that run's settings changed"):
-        earlier = [each for each in lines if msgspec.json.decode(each, type=_Changes).first_step <= step]
+        earlier = [each for each in lines if msgspec.json.decode(each, type=Changes).first_step <= step]
     if earlier:
         write_atomically(branch.changes, b"\n".join(earlier) + b"\n")
     _add_changes(branch, trained_config(parent), config, step + 1)
@@ -108,7 +108,7 @@ def begin_branch(branch: RunFolder, parent: RunFolder, step: int, config: Config
 def _add_changes(folder: RunFolder, earlier: Config | None, config: Config, first_step: int) -> None:
     if earlier and (found := differences(earlier, config)):
         changes = {dotted(each.key): {"was": each.was, "now": each.now} for each in found}
-        _add_line(folder.changes, _Changes(first_step, time.time(), changes))
+        _add_line(folder.changes, Changes(first_step, time.time(), changes))
 
 
 def _record(folder: RunFolder, command: _Command) -> None:
@@ -116,7 +116,7 @@ def _record(folder: RunFolder, command: _Command) -> None:
     command.is_recorded = True
 
 
-def _add_line(path: Path, line: _Resume) -> None:
+def _add_line(path: Path, line: Resume) -> None:
     """Adds a line to a file, in place of one for the same step that a crash left."""
     same_step = b'{"first_step":%d,' % line.first_step
     lines = (read_if_there(path) or b"").splitlines()

@@ -10,6 +10,7 @@ from orchestrator.results.timing import mean_timing
 from orchestrator.runner.stages.advantages import add_advantages, is_truncated, played_turns
 from paceline._core.arrays import count, ints
 from paceline._core.config.schema import Config
+from paceline._core.config.secrets import scrubbed
 from paceline._core.records import EpisodeRecord, Failure, GroupRecord, GroupSummary, Tally
 from paceline._core.rewards import clamped, mean
 from paceline._core.task import Split
@@ -18,7 +19,10 @@ _ERROR_CHARACTERS = 1000
 
 
 def summarize_group(record: GroupRecord, split: Split, config: Config, discount: float = 1.0) -> GroupSummary:
-    """Also adds the reward metrics to `record`, and its advantages if it is for training."""
+    """Also hides secrets in `record`, and adds its reward metrics, and its advantages if it is to train."""
+    for episode in record.episodes:
+        episode.error = episode.error and scrubbed(episode.error)
+        episode.note = episode.note and scrubbed(episode.note)
     if split == "train" and record.objective == "rl":
         record.drop_reason = record.drop_reason or add_advantages(record, config, discount)
     completed = [episode for episode in record.episodes if episode.error is None]
