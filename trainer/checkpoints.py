@@ -19,8 +19,8 @@ from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.settings import recorded_config
 from paceline._core.runfolder.versions import newest_checkpoint
 from trainer.earlier_names import under_stored_names
+from trainer.page_cache import uncached_writer
 from trainer.ranks import Ranks
-from trainer.uncached_files import uncached_writer
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from paceline._core.models.checkpoint import files
-from paceline._core.runfolder.files import sync
+from trainer.page_cache import write_durably
 from trainer.publishing.placement import Placement
 from trainer.publishing.shard import Bytes, Shard
 from trainer.ranks import Ranks
@@ -61,8 +61,8 @@ class WholeWriter:
                     os.link(previous / file, folder / file)
                     continue
             headers = {name: (self._tensors[name].dtype, self._tensors[name].shape) for name in names}
-            files.stream_weights(folder / file, headers, self._arrivals)
-            sync(folder / file)
+            contents = files.file_contents(headers, self._arrivals)
+            write_durably(folder / file, contents, outdated=previous and previous / file)
 
     def _arrivals(self, name: str) -> Iterator[Bytes]:
         tensor, step = self._tensors[name], self._shard.chunk_values

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -45,12 +45,11 @@ def write_weights(folder: Path, sizes: Mapping[str, int], read: Callable[[str], 
     write_index(folder, {name: file_name for file_name, names in files.items() for name in names})
 
 
-def stream_weights(
-    path: Path,
+def file_contents(
     headers: Mapping[str, tuple[torch.dtype, tuple[int, ...]]],
     chunks: Callable[[str], Iterable[NDArray[np.uint8]]],
-) -> None:
-    """Writes one file from each tensor's bytes in chunks, which the safetensors library cannot do."""
+) -> Iterator[bytes | memoryview]:
+    """A file's bytes, from each tensor's bytes in chunks. The safetensors library needs whole tensors."""
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (dtype, shape) in headers.items():
@@ -58,11 +57,10 @@ def stream_weights(
         table[name] = {"dtype": _type_name(dtype), "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(table).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("xb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for name in headers:
-            for chunk in chunks(name):
-                file.write(chunk.data)
+    yield len(header).to_bytes(8, "little") + header
+    for name in headers:
+        for chunk in chunks(name):
+            yield chunk.data
 
 
 @functools.cache
