@@ -18,8 +18,9 @@ MAX_KEYS_PER_TOKEN = 5
 
 _KEYS_ALWAYS_KEPT = 1 << 15
 _MAX_QUERIES = 512
-# What one more attention call costs, in query-key pairs.
+# What one more attention call costs, and gathering one key for it, in query-key pairs.
 _CALL_COST = {"cpu": 1 << 12, "cuda": 1 << 20}
+_GATHER_COST = 8
 
 
 def tree_layout(runs: list[Run], device: torch.device, store: KeyValueStore | None = None) -> TreeLayout:
@@ -94,21 +95,23 @@ def _pieces(runs: list[Run]) -> Iterator[Run]:
 def _grouped(runs: Iterable[Run], call_cost: int) -> Iterator[tuple[list[Run], int]]:
     """Each block's runs and count of keys.
 
-    A block scores all its queries against all its keys, so a run joins only if that beats a new call.
+    A block scores all its queries against all its keys, so a run joins only while the pairs that the whole
+    block wastes cost less than a new call, which would gather the shared keys again.
     """
     together: list[Run] = []
-    queries = keys = 0
+    queries = keys = needed_pairs = 0
     for run in runs:
+        own_pairs = len(run.positions) * len(run.path)
         if together:
-            joint_queries = queries + len(run.positions)
-            joint_keys = keys + len(run.path) - shared_length(together[-1].path, run.path)
-            separately = queries * keys + len(run.positions) * len(run.path) + call_cost
-            if joint_queries <= _MAX_QUERIES and joint_queries * joint_keys <= separately:
+            shared = shared_length(together[-1].path, run.path)
+            joint_queries, joint_keys = queries + len(run.positions), keys + len(run.path) - shared
+            wasted_pairs = joint_queries * joint_keys - needed_pairs - own_pairs
+            if joint_queries <= _MAX_QUERIES and wasted_pairs <= call_cost + _GATHER_COST * shared:
                 together.append(run)
-                queries, keys = joint_queries, joint_keys
+                queries, keys, needed_pairs = joint_queries, joint_keys, needed_pairs + own_pairs
                 continue
             yield together, keys
-        together, queries, keys = [run], len(run.positions), len(run.path)
+        together, queries, keys, needed_pairs = [run], len(run.positions), len(run.path), own_pairs
     yield together, keys
 
 
