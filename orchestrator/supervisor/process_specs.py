@@ -28,6 +28,8 @@ _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 # Fewer page faults, and fewer TLB misses as weights stream through a pass.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# About 0.2 ms. With OpenMP's default, a thread on a borrowed core holds up its owner for whole time slices.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "4000"}
 _PRELOADING = "paceline._core.models.preloading"
 
 FOR_ENVS = _EVERYWHERE | {"OMP_NUM_THREADS": "1"}
@@ -140,4 +142,6 @@ def _for_models(config: Config) -> dict[str, str]:
     threads = {"OMP_NUM_THREADS": str(max(1, cores // max(1, computing)))}
     if "OMP_NUM_THREADS" not in os.environ:  # a user's count is a limit too
         threads[CORES_VARIABLE] = str(cores)
+        if computing > 1:
+            threads |= _SHORT_SPINS
     return FOR_MODELS | threads

@@ -17,6 +17,8 @@ from paceline._core.process.children import CORES_VARIABLE
 _LOAD = Path("/proc/loadavg")
 _LEAST_WEIGHTS = 1 << 22
 """A smaller model's operations are too short to share out."""
+_VALUES_PER_THREAD = 1 << 15
+"""The least that torch gives a thread."""
 
 
 class IdleCores:
@@ -47,8 +49,11 @@ class IdleCores:
             hidden.register_hook(lambda gradient: self._adjust())
 
     def _adjust(self) -> None:
-        # Our own threads count as running, since they spin between operations.
-        others = max(0, _running_threads() - torch.get_num_threads())
+        threads = torch.get_num_threads()
+        if threads > 1:
+            # They spin for a moment after an operation, so now all of ours count as running.
+            torch.zeros(threads * _VALUES_PER_THREAD, dtype=torch.uint8)
+        others = max(0, _running_threads() - threads)
         _use_threads(max(self._own, self._cores - others))
 
 
