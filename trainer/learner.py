@@ -124,8 +124,11 @@ class Learner:
         if self.policy.replay:
             self._sums[-2:] += self.policy.replay.counts()
 
-    def finish_gradients(self) -> tuple[StepResult, float]:
-        """Divides the summed gradients by the step's denominator, and clips them. Also gives the FLOPs."""
+    def finish_gradients(self, in_optimizer: bool = False) -> tuple[StepResult, float]:
+        """Divides the summed gradients by the step's denominator, and clips them. Also gives the FLOPs.
+
+        With `in_optimizer`, unsharded gradients are only scaled as the optimizer reads them.
+        """
         trainer, ranks, parallel = self._config.trainer, self._ranks, self.policy.parallel
         parts = by_mesh(each.grad for each in self._parameters.values() if each.grad is not None)
         # FSDP has divided each gradient by the count of ranks that it is sharded over.
@@ -144,8 +147,12 @@ class Learner:
             denominator *= self._config.train.sampling.max_tokens or self._config.model.max_length
         norm = math.sqrt(squared_norm / parallel.replicas) / denominator
         scale = trainer.max_grad_norm / max(norm, trainer.max_grad_norm) / denominator
-        for own, divisor in gradients:
-            torch._foreach_mul_(own, scale * divisor)
+        if in_optimizer and not self.policy.is_sharded:
+            # As for torch's GradScaler, the fused kernel divides by this. That spares a pass over memory.
+            self._optimizer.grad_scale = own_square.new_tensor(scale).reciprocal().float()  # type: ignore[attr-defined]
+        else:
+            for own, divisor in gradients:
+                torch._foreach_mul_(own, scale * divisor)
         replayed, sampled = sums["replayed_tokens"], max(1, tokens - sums["sft_tokens"])
         result = StepResult(
             loss=_finite(sums["loss"] / denominator),
@@ -167,7 +174,7 @@ class Learner:
     def step(self, lr: float) -> StepResult:
         device = self._ranks.device
         with self._idle_cores.borrowed(), self._timer.running():
-            result, flops = self.finish_gradients()
+            result, flops = self.finish_gradients(in_optimizer=True)
             if result.changed_weights:
                 for group in self._optimizer.param_groups:
                     group["lr"] = lr

@@ -8,27 +8,28 @@ from torch import Tensor
 from inference.engine.sequence import Sequence
 
 _COLDEST = 1e-5  # as in vLLM, anything colder is greedy
+_CPU_BLOCK_ROWS = 4  # so that a block stays in the cache from its softmax to its draw
 
 
 def sample(logits: Tensor, drawing: list[tuple[Sequence, int]]) -> list[tuple[Sequence, int, float]]:
     """A token and its logprob for each sequence, from its row of `logits`."""
-    by_settings = defaultdict(list)
+    blocks, block_rows = defaultdict(list), _CPU_BLOCK_ROWS if logits.is_cpu else len(logits)
     for sequence, row in drawing:
         params = sequence.params
-        by_settings[params.temperature, params.top_k, params.top_p].append((sequence, row))
+        blocks[params.temperature, params.top_k, params.top_p, row // block_rows].append((sequence, row))
     drawn: list[tuple[Sequence, int, float]] = []
-    for (temperature, top_k, top_p), members in by_settings.items():
+    for (temperature, top_k, top_p, _), members in blocks.items():
         sequences = [sequence for sequence, _ in members]
         wanted = torch.tensor([row for _, row in members], device=logits.device)
         rows, which = wanted.unique(return_inverse=True)
         distinct = logits[rows].float()
         if temperature < _COLDEST:
-            logprobs = distinct.log_softmax(-1)
             tokens = distinct.argmax(-1)[which]
         else:
-            logprobs = _truncated(distinct.div_(temperature), top_k, top_p).log_softmax(-1)
-            tokens = _inverse_cdf(logprobs, which, [sequence.random.random() for sequence in sequences])
-        drawn += zip(sequences, tokens.tolist(), logprobs[which, tokens].tolist(), strict=True)
+            distinct = _truncated(distinct.div_(temperature), top_k, top_p)
+            tokens = _inverse_cdf(distinct, which, [sequence.random.random() for sequence in sequences])
+        logprobs = distinct.log_softmax(-1)[which, tokens]
+        drawn += zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True)
     return drawn
 
 
@@ -42,9 +43,9 @@ def _truncated(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     return logits
 
 
-def _inverse_cdf(logprobs: Tensor, which: Tensor, uniforms: list[float]) -> Tensor:
+def _inverse_cdf(logits: Tensor, which: Tensor, uniforms: list[float]) -> Tensor:
     # In float32 the running sum would stop growing, and the rarest tokens could never be drawn.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    targets = torch.tensor(uniforms, dtype=torch.float64, device=logprobs.device) * cumulative[which, -1]
+    cumulative = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
+    targets = torch.tensor(uniforms, dtype=torch.float64, device=logits.device) * cumulative[which, -1]
     tokens = torch.searchsorted(cumulative, targets.expand(len(cumulative), -1).contiguous(), right=True)
-    return tokens.gather(0, which[None])[0].clamp_(max=logprobs.shape[-1] - 1)
+    return tokens.gather(0, which[None])[0].clamp_(max=logits.shape[-1] - 1)

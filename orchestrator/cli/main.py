@@ -19,7 +19,6 @@ from orchestrator.cli.plan import print_plan
 from orchestrator.cli.play import play
 from orchestrator.cli.rollouts import rollouts
 from orchestrator.cli.run import run_all, run_one
-from orchestrator.cli.runner import join_run
 from orchestrator.cli.serve import serve_model
 from orchestrator.cli.status import print_status
 from orchestrator.cli.training import prepare_training
@@ -222,6 +221,8 @@ def runner(
     ] = 0,
 ) -> None:
     """Join a run from this machine, and play its episodes here."""
+    from orchestrator.cli.runner import join_run  # here, so that no other command pays for an HTTP client
+
     join_run(checked_config(files, assignments, starts=["runner"]), url, index)
 
 

@@ -102,6 +102,10 @@ class Policy(nn.Module):
             self._find_idle_weights(min(max_length, _TRIAL_TOKENS))
         self.zero_grad()
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._sharder.uses_fsdp
+
     def forward(self, packed: Packed, through_model: bool = False) -> Scores:
         """`through_model` takes the model's own logits, in place of running its head in chunks."""
         is_one_sequence = len(packed.runs[-1].path) == len(packed.token_ids)
@@ -166,7 +170,7 @@ class Policy(nn.Module):
 
     def _allocate(self) -> None:
         replace_parameters(self, lambda each: torch.empty_like(each, device=self._sharder.state_device))
-        if self._sharder.uses_fsdp:
+        if self.is_sharded:
             return
         if self.device.type != "cpu":
             self.to(self.device)  # the buffers

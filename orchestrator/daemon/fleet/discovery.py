@@ -31,8 +31,8 @@ class Discovery:
         self.out_of_reach: set[str] = set()
 
     async def urls(self) -> set[str]:
-        """However often it is asked, it reads the run folder only now and then."""
-        if time.monotonic() > self._next_read:
+        """Once it has found a worker, it reads the run folder only now and then."""
+        if time.monotonic() > self._next_read or not (self._from_folder or self._resolved):
             self._from_folder = await asyncio.to_thread(self._listed)
             self._next_read = time.monotonic() + _READ_EVERY_S
         return self._from_folder.union(*self._resolved.values())

@@ -6,7 +6,7 @@ As a batch of products with thin slices of the weight, it is up to 2.5 times as 
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 _SLICE_ROWS = 32
 _MIN_ROWS = 4  # with fewer, the plain product runs at the speed of memory
@@ -18,15 +18,20 @@ _IS_FASTER = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_ca
 
 def few_rows_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, by the fastest way for this many rows."""
-    if not _suits(hidden, weight):
+    # Each call counts here, since the weights stream through the caches and push the interpreter out.
+    outputs, inputs = weight.shape
+    rows = hidden.numel() // inputs
+    if not (_MIN_ROWS <= rows <= _MAX_ROWS and outputs % _SLICE_ROWS == 0 and _suits(weight)):
         return linear(hidden, weight, bias)
-    rows, slices = hidden.flatten(0, -2), weight.unflatten(0, (-1, _SLICE_ROWS))
-    if len(rows) < _VECTOR_WIDTH:
-        product = torch.bmm(rows.expand(len(slices), -1, -1), slices.mT).transpose(0, 1)
+    count = outputs // _SLICE_ROWS
+    slices, flat = weight.view(count, _SLICE_ROWS, inputs), hidden.reshape(rows, inputs)
+    if rows < _VECTOR_WIDTH:
+        product = torch.bmm(flat.expand(count, -1, -1), slices.mT).transpose(0, 1)
     else:
-        columns = pad(rows.T, (0, -len(rows) % _VECTOR_WIDTH)).contiguous()  # a partial vector is slow
-        product = torch.bmm(slices, columns.expand(len(slices), -1, -1)).permute(2, 0, 1)[: len(rows)]
-    output = product.contiguous().view(*hidden.shape[:-1], len(weight))
+        columns = flat.new_zeros(inputs, rows + -rows % _VECTOR_WIDTH)  # a partial vector is slow
+        columns[:, :rows] = flat.T
+        product = torch.bmm(slices, columns.expand(count, -1, -1)).permute(2, 0, 1)[:rows]
+    output = product.contiguous().view(*hidden.shape[:-1], outputs)
     return output if bias is None else output + bias
 
 
@@ -42,12 +47,5 @@ class _FewRowsLinear(nn.Linear):
         return few_rows_linear(hidden, self.weight, self.bias)
 
 
-def _suits(hidden: Tensor, weight: Tensor) -> bool:
-    return (
-        _IS_FASTER
-        and not torch.is_grad_enabled()
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and len(weight) % _SLICE_ROWS == 0
-        and _MIN_ROWS <= hidden.shape[:-1].numel() <= _MAX_ROWS
-    )
+def _suits(weight: Tensor) -> bool:
+    return _IS_FASTER and not torch.is_grad_enabled() and weight.is_cpu and weight.dtype == torch.float32
