@@ -3,13 +3,14 @@
 No comparison of logprobs could do this, as one step moves them by less than bfloat16's noise.
 """
 
-from collections.abc import Container, Iterable, Iterator
+import mmap
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from paceline._core.models.checksums import hash_summaries, summarize
+from paceline._core.models.checksums import hash_summaries, summarize, weights_digest
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
@@ -83,6 +84,35 @@ class LoadCheck:
         held = hash_summaries([summarize(each.destination.live) for each in self.expected])
         pairs = zip(self.expected, wanted, held, strict=True)
         return sorted({each.name for each, one, other in pairs if one != other})
+
+
+class DigestCheck:
+    """A cheaper `LoadCheck` for files whose digest is known: the live tensors must give that digest.
+
+    It takes no checksum of a tensor that the model will hold as it is. So it cannot say which one is wrong.
+    """
+
+    def __init__(self, destinations: Destinations, tensors: Mapping[str, Tensor], digest: str) -> None:
+        self.destinations, self.to_copy, self._digest = destinations, None, digest
+        self._live: dict[str, Tensor] = {}
+        self._others = LoadCheck(destinations)
+        for name, tensor in tensors.items():
+            found = [each.live for each in destinations.get(name, ())]
+            if [(each.shape, each.dtype) for each in found] == [(tensor.shape, tensor.dtype)]:
+                self._live[name] = found[0]
+                tensor.reshape(-1).view(torch.uint8)[
+                    :: mmap.PAGESIZE
+                ].sum()  # so that the load finds it in memory
+            else:
+                self._others.add(name, tensor)
+
+    def checksums(self) -> dict[str, str] | None:
+        """The version's checksums, or None unless the model holds it."""
+        held = hash_summaries([summarize(each) for each in self._live.values()])
+        checksums = self._others.checksums() | dict(zip(self._live, held, strict=True))
+        return (
+            checksums if weights_digest(checksums) == self._digest and not self._others.mismatches() else None
+        )
 
 
 def sample_of(tensor: Tensor) -> Tensor:

@@ -6,17 +6,26 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from inference.protocol import Coverage, RankFacts, Rendezvous
 from inference.transfer.channel import TIMEOUT, Channel, gpu_id, nccl_settings, nccl_version
-from inference.transfer.load_check import Destinations, LoadCheck, NamedTensors, TensorSpec, not_held
+from inference.transfer.load_check import (
+    Destinations,
+    DigestCheck,
+    LoadCheck,
+    NamedTensors,
+    TensorSpec,
+    not_held,
+)
 from inference.transfer.patch_receiver import PatchReceiver
 from inference.transfer.patching import Load
 from paceline._core.models.checkpoint.quantization import PlainTensors
 from paceline._core.models.checksums import checksum, weights_digest
+from paceline._core.runfolder.versions import manifest_in
 
 Locate = Callable[[list[TensorSpec]], Destinations]
 """Where an engine's load will copy such tensors. The answer must hold for later versions too."""
@@ -25,7 +34,7 @@ Locate = Callable[[list[TensorSpec]], Destinations]
 class _Staged(NamedTuple):
     specs: list[TensorSpec]
     tensors: Mapping[str, Tensor]
-    check: LoadCheck
+    check: LoadCheck | DigestCheck
 
 
 class Receiver:
@@ -81,7 +90,12 @@ class Receiver:
         if check.destinations is not wanted.destinations or check.to_copy != wanted.to_copy:
             check = _filled(wanted, tensors)  # these were not known when the files were read
         load(tensors.items())
-        self._verify(check)
+        if isinstance(check, LoadCheck):
+            self._verify(check)
+        elif checksums := check.checksums():
+            self._accept(checksums)
+        else:
+            self._verify(_filled(wanted, tensors))  # to tell a damaged file from a load that missed a tensor
 
     def join(self, rendezvous: Rendezvous, rank: int, device: torch.device) -> None:
         self.leave()
@@ -157,7 +171,19 @@ class Receiver:
 def _read(folder: Path, as_stored: bool, known_specs: list[TensorSpec], check: LoadCheck) -> _Staged:
     tensors = PlainTensors(folder, as_stored=as_stored)
     specs = [TensorSpec(name, header.dtype, tuple(header.shape)) for name, header in tensors.headers.items()]
-    return _Staged(specs, tensors, _filled(check if specs == known_specs else LoadCheck({}), tensors))
+    if specs != known_specs:
+        check = LoadCheck({})
+    elif check.to_copy is None and (digest := _published_digest(folder)):
+        return _Staged(specs, tensors, DigestCheck(check.destinations, tensors, digest))
+    return _Staged(specs, tensors, _filled(check, tensors))
+
+
+def _published_digest(folder: Path) -> str | None:
+    """None for a folder that no trainer wrote, such as the base model's."""
+    try:
+        return manifest_in(folder).digest
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 def _filled(check: LoadCheck, tensors: Mapping[str, Tensor]) -> LoadCheck:
