@@ -16,6 +16,7 @@ from paceline._core.runfolder.versions import StepResult
 from paceline._core.task import Split
 
 _MAX_REPLAYS = 3
+_HEAD_START_S = 5
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Planner:
         """`repeats` says for each eval env which of its tasks are the same."""
         self._config, self._ledger, self._clock = config, ledger, clock
         self._repeats = repeats
+        self._head_start_ends: dict[int, float] = {}
         self.version = ledger.trained_steps()
         self._wall = WallClock(config, clock())
         train_sizes = {env: size for (split, env), size in sizes.items() if split == "train"}
@@ -100,13 +102,13 @@ class Planner:
             if self.version == 0 or self._training_is_over:
                 self._evals.take_lease(self.version)
             plan.evals += [self._close_eval(env, version) for env, version in self._evals.completed()]
-            if events.serving is not None and not events.is_paused:
-                plan.start += self._evals.start_groups()
             if not (self._training_is_over or events.is_paused):
                 self._training.commit_groups()
                 # Each owed eval keeps a version on disk.
                 if serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
                     plan.start += self._training.start_groups(serving)
+            if events.serving is not None and not (events.is_paused or self._gives_head_start(events)):
+                plan.start += self._evals.start_groups()
             for group in plan.start:
                 self._ledger.save(group)
             plan.done = self._training_is_over and not self._evals.leases
@@ -143,6 +145,20 @@ class Planner:
     @property
     def _training_is_over(self) -> bool:
         return not self._config.train.envs or self.version >= self._config.run.steps
+
+    def _gives_head_start(self, events: Events) -> bool:
+        """Whether the next eval waits a moment, so that it runs while the trainer has work.
+
+        The only worker would otherwise finish both together, and leave the trainer idle until then.
+        """
+        if events.workers != 1 or events.serving is None or not self._evals.leases:
+            return False
+        lease, now = self._evals.leases[0], self._clock()
+        if events.serving != lease:
+            return events.serving < lease
+        ends = self._head_start_ends.get(lease, now + _HEAD_START_S)
+        self._head_start_ends = {lease: ends if self._training.backlog.playing else now}
+        return now < self._head_start_ends[lease]
 
     def _take_results(self, events: Events) -> None:
         for group_id in dict.fromkeys([*events.task_ids, *events.finished, *events.lost]):
