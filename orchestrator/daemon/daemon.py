@@ -264,7 +264,10 @@ class Daemon:
 
     def _send_workers_to_runners(self) -> None:
         is_paused = bool(self._plan and self._plan.is_paused)
-        self._runners.set_workers(self._fleet.serving, is_paused, self._teachers.urls)
+        fleet = self._fleet
+        self._runners.set_workers(
+            messages.Workers(fleet.serving, is_paused, self._teachers.urls, fleet.arriving)
+        )
 
     async def _publish_status(self) -> None:
         self._heartbeat.beat()

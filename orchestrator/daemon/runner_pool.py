@@ -63,8 +63,7 @@ class RunnerPool:
         self._dispatcher.add(group, info.is_capped, None if info.has_needs else ONE_EPISODE)
         self._dispatch_soon()
 
-    def set_workers(self, versions: dict[str, int], is_paused: bool, teachers: dict[str, str]) -> None:
-        workers = messages.Workers(versions, is_paused, teachers)
+    def set_workers(self, workers: messages.Workers) -> None:
         if workers != self._workers:
             self._workers = workers
             for send in self._senders.values():

@@ -31,6 +31,8 @@ class Workers(msgspec.Struct, tag=True):
     is_paused: bool = False
     teachers: dict[str, str] = {}
     """By model, the URL of each teacher that the run has started."""
+    arriving: dict[str, int] = {}
+    """By URL, the version that a paused worker will answer with. It is yet to pass its checks."""
 
 
 class EnvInfo(msgspec.Struct):

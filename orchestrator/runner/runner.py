@@ -101,7 +101,7 @@ class Runner:
             tasks.add(group.create_task(report_vitals(self._index, self._channel.send)))
             while message := await self._channel.receive():
                 if isinstance(message, messages.Workers):
-                    self._client.router.update(message.versions, message.is_paused)
+                    self._client.router.update(message.versions, message.is_paused, message.arriving)
                     self._teachers.started = message.teachers
                 else:
                     answer = self._tell_needs if message.only_asks_needs else self._play

@@ -28,8 +28,8 @@ _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(2 << 30)}
 # Fewer page faults, and fewer TLB misses as weights stream through a pass.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-# About 0.2 ms. With OpenMP's default, a thread on a borrowed core holds up its owner for whole time slices.
-_SHORT_SPINS = {"GOMP_SPINCOUNT": "4000"}
+# About 1 ms. With OpenMP's default, a thread on a borrowed core holds up its owner for whole time slices.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "20000"}
 _PRELOADING = "paceline._core.models.preloading"
 
 FOR_ENVS = _EVERYWHERE | {"OMP_NUM_THREADS": "1"}

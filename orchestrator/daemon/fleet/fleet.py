@@ -82,8 +82,18 @@ class Fleet:
         return {url: worker.version for url, worker in self.workers.items() if worker.version is not None}
 
     @property
+    def arriving(self) -> dict[str, int]:
+        return {
+            url: each.arriving
+            for url, each in self.workers.items()
+            if each.arriving and each.version is not None
+        }
+
+    @property
     def admission_version(self) -> int | None:
-        return placement.admission_version(self._held(), self._target[1] if self._target else None)
+        """Groups start during a worker's pause, so that their requests are there when it resumes."""
+        lease = self._target[1] if self._target else None
+        return placement.admission_version(self._held() | self.arriving, lease)
 
     @property
     def versions_in_use(self) -> set[int]:
@@ -118,7 +128,9 @@ class Fleet:
                 urls = await self._discovery.urls()
                 for url in urls - tasks.keys():
                     client = WorkerClient(self._http, url)
-                    self.workers[url] = Worker(client, self._transport, self.chains, self._run_id)
+                    self.workers[url] = Worker(
+                        client, self._transport, self.chains, self._run_id, self._on_change
+                    )
                     tasks[url] = group.create_task(self._manage(self.workers[url]))
                 for url in tasks.keys() - urls:
                     log.info("the worker at %s has left", url)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from inference.client import PatchRefused, RequestRefused, WorkerClient, WorkerFailed, WorkerUnavailable
@@ -32,10 +32,19 @@ class UpdateTimes:
 class Worker:
     """One inference worker as the fleet sees it: its client, and the version that it is known to hold."""
 
-    def __init__(self, client: WorkerClient, transport: Transport, chains: Chains, run_id: str) -> None:
+    def __init__(
+        self,
+        client: WorkerClient,
+        transport: Transport,
+        chains: Chains,
+        run_id: str,
+        on_pause: Callable[[], None] = lambda: None,
+    ) -> None:
         self.client = client
         self.version: int | None = None
         """The version that has passed the checks. While this is None it gets no traffic."""
+        self.arriving: int | None = None
+        """The version that it has paused for, and so the only one that a new request can get."""
         self.loading: int | None = None
         self.loading_from: int | None = None
         """The whole version that the way to `loading` starts with, if any."""
@@ -45,6 +54,7 @@ class Worker:
         self.is_suspect = False
         self.failed_fetches = 0
         self._transport, self._chains, self._run_id = transport, chains, run_id
+        self._on_pause = on_pause
         self._is_ours = False
         self._digest: str | None = None
         self._checks = VersionChecks(client)
@@ -82,7 +92,7 @@ class Worker:
             self.version = version
             return times
         finally:
-            self.loading = self.loading_from = None
+            self.arriving = self.loading = self.loading_from = None
 
     async def confirm(self) -> None:
         """Checks its version label: a worker that restarted on the same port has the base model again."""
@@ -132,6 +142,8 @@ class Worker:
                 if manifest and not is_fresh:
                     # Queued now, it is the first to run. After the resume it would wait for a reply to end.
                     probing = stack.enter_context(self._checks.probing(manifest))
+                    self.arriving = version
+                    self._on_pause()
                 await first_load()
             try:
                 if route.whole_manifest:

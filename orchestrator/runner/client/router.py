@@ -7,7 +7,7 @@ import random
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,6 +72,7 @@ class Router:
     ) -> None:
         self._http, self._run_id, self._stop_ids, self._on_failure = http, run_id, stop_ids, on_failure
         self._versions: dict[str, int] = {}
+        self._next_versions: dict[str, int] = {}
         self._liveness: dict[str, LivenessProbe] = {}
         self._clients: dict[str, WorkerClient] = {}
         self._is_paused = False
@@ -80,8 +81,13 @@ class Router:
         self._affinities: defaultdict[str, weakref.WeakSet[GroupAffinity]] = defaultdict(weakref.WeakSet)
         self._requests: defaultdict[str, set[asyncio.Timeout]] = defaultdict(set)
 
-    def update(self, versions: dict[str, int], is_paused: bool = False) -> None:
-        """Set the serving workers' versions, by URL. During a pause, new requests wait."""
+    def update(
+        self, versions: dict[str, int], is_paused: bool = False, arriving: Mapping[str, int] = {}
+    ) -> None:
+        """Set the serving workers' versions, by URL. During a pause, new requests wait.
+
+        A worker gets requests for an `arriving` version at once, but its replies wait for the checks.
+        """
         self._is_paused = is_paused
         for url in self._versions.keys() - versions.keys():  # a frozen worker would never answer
             self._affinities.pop(url, None)
@@ -90,6 +96,7 @@ class Router:
         self._liveness = {url: self._liveness.get(url) or self._new_probe(url) for url in versions}
         self._clients = {url: self._clients.get(url) or WorkerClient(self._http, url) for url in versions}
         self._versions = versions
+        self._next_versions = {url: arriving.get(url, version) for url, version in versions.items()}
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -164,8 +171,10 @@ class Router:
         return LivenessProbe(probe, lambda: self._on_failure(url))
 
     async def _worker_for(self, affinity: GroupAffinity, deadline: EpisodeDeadline) -> str:
-        while self._is_paused or not (affinity.url and affinity.accepts(self._versions.get(affinity.url))):
-            fitting = [url for url, version in self._versions.items() if affinity.accepts(version)]
+        while self._is_paused or not (
+            affinity.url and affinity.accepts(self._next_versions.get(affinity.url))
+        ):
+            fitting = [url for url, version in self._next_versions.items() if affinity.accepts(version)]
             if fitting and not self._is_paused:
                 self.leave(affinity)
                 affinity.url = min(fitting, key=self._load)
