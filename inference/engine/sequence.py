@@ -53,6 +53,10 @@ class Sequence:
             return len(self.prompt_logprobs)
         return len(self.tokens) - 1
 
+    @property
+    def tokens_left(self) -> int:
+        return self._last_length - len(self.tokens)
+
     def take_routing(self, cache: RoutingCache) -> None:
         """Call it before each `append`. As in vLLM, what is taken stands if a token is computed again."""
         first = len(self.tokens) - 1 if self.routing else self.params.routed_experts_prompt_start

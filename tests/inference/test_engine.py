@@ -4,8 +4,14 @@ import asyncio
 import random
 
 import pytest
+import torch
 
 from inference.client import WorkerUnavailable
+from inference.engine.engine import Engine
+from inference.engine.sampling import sample
+from inference.engine.sequence import Sequence
+from inference.protocol import GenerateRequest, SamplingParams
+from paceline._core.models.loading import load_model
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.requests import PROMPT, ask, assert_exact
 from tests.support.workers import embedded_worker, eventually
@@ -71,3 +77,29 @@ async def test_a_failed_load_leaves_the_weights_alone(worker, tmp_path):
         with pytest.raises(WorkerUnavailable, match="500"):
             await client.load_weights(folder)
     assert await client.checksums() == before
+
+
+@pytest.mark.parametrize(("lengths", "ended"), [((3, 9), 2), ((3, 10), 0)])
+@torch.inference_mode()
+def test_a_pause_lets_replies_end_only_if_all_are_about_to(tiny_model, lengths, ended):
+    engine, ends = Engine(load_model(tiny_model, torch.float32), 128, 1024), []
+    for length in lengths:
+        request = GenerateRequest(token_ids=PROMPT, sampling_params=SamplingParams(max_tokens=length))
+        engine.scheduler.add(Sequence(request, 128, frozenset(), lambda: ends.append(1)))
+    engine.step()
+    engine.set_pause("keep")
+    assert (len(ends), engine.generated_tokens) == (ended, sum(lengths) if ended else 2)
+
+
+def test_a_draw_does_not_depend_on_the_rows_beside_it():
+    logits = torch.randn(11, 50, generator=torch.Generator().manual_seed(0)) * 3
+
+    def sequence(row):
+        params = SamplingParams(temperature=(0.0, 0.7)[row % 2], seed=row)
+        return Sequence(GenerateRequest(token_ids=[row], sampling_params=params), 9, frozenset(), list)
+
+    for each, token, logprob in sample(logits, [(sequence(row), row) for row in range(11)]):
+        (row,) = each.tokens
+        assert token == sample(logits[row : row + 1], [(sequence(row), 0)])[0][1]
+        expected = (logits[row] / (each.params.temperature or 1)).log_softmax(-1)[token]
+        assert logprob == pytest.approx(expected.item(), abs=1e-5)
