@@ -51,3 +51,18 @@ def test_a_resume_reads_each_tensor_once_and_none_from_the_base_model(tmp_path, 
     resumed = Learner(config_of(tiny_model), one_rank(), restore)
     assert parts == ["model", "optimizer"]
     torch.testing.assert_close(resumed.state(), first.state(), atol=0, rtol=0)
+
+
+def test_an_empty_model_never_allocates_its_matrices(tiny_model):
+    sizes = []
+
+    def note(module, name, parameter):
+        if parameter is not None and not parameter.is_meta:
+            sizes.append(parameter.ndim)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(note):
+        model = empty_model(tiny_model)
+    assert set(sizes) == {1}
+    assert all(each.is_meta for each in model.parameters()) and not any(
+        each.is_meta for each in model.buffers()
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from paceline._core.errors import FatalError
 from paceline._core.model_description import (
@@ -164,5 +165,15 @@ def _meta_parameters() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta), _MetaMatrices():  # type: ignore[arg-type]
         yield
+
+
+class _MetaMatrices(TorchFunctionMode):
+    """Keeps torch's own layers from allocating their weights at all. With huge pages, that is not free."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_a_layers = func is torch.empty and kwargs == {"device": None, "dtype": None}
+        if is_a_layers and isinstance(args[0], tuple) and len(args[0]) == 2:
+            return func(*args, device="meta")
+        return func(*args, **kwargs or {})
