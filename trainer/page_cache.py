@@ -8,7 +8,7 @@ import contextlib
 import io
 import os
 from collections.abc import Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ def write_durably(path: Path, chunks: Iterable[bytes | memoryview], outdated: Pa
     The `outdated` file gives up its cached pages bit by bit, so that the new one takes the same memory.
     """
     with path.open("xb") as file, ThreadPoolExecutor(1) as thread:
-        syncing = thread.submit(lambda: None)
+        syncing: Future[None] = Future()
+        syncing.set_result(None)
         written = stretch_end = 0
         for chunk in chunks:
             if written >= stretch_end:

@@ -100,9 +100,7 @@ class DigestCheck:
             found = [each.live for each in destinations.get(name, ())]
             if [(each.shape, each.dtype) for each in found] == [(tensor.shape, tensor.dtype)]:
                 self._live[name] = found[0]
-                tensor.reshape(-1).view(torch.uint8)[
-                    :: mmap.PAGESIZE
-                ].sum()  # so that the load finds it in memory
+                _read_pages(tensor)
             else:
                 self._others.add(name, tensor)
 
@@ -110,9 +108,14 @@ class DigestCheck:
         """The version's checksums, or None unless the model holds it."""
         held = hash_summaries([summarize(each) for each in self._live.values()])
         checksums = self._others.checksums() | dict(zip(self._live, held, strict=True))
-        return (
-            checksums if weights_digest(checksums) == self._digest and not self._others.mismatches() else None
-        )
+        if weights_digest(checksums) != self._digest or self._others.mismatches():
+            return None
+        return checksums
+
+
+def _read_pages(mapped: Tensor) -> None:
+    """Reads a byte of each page, so that the load need not wait for the disk."""
+    mapped.reshape(-1).view(torch.uint8)[:: mmap.PAGESIZE].sum()
 
 
 def sample_of(tensor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,9 +22,9 @@ from inference.transfer.load_check import (
 )
 from inference.transfer.patch_receiver import PatchReceiver
 from inference.transfer.patching import Load
+from paceline._core.model_description import MANIFEST, BadCheckpoint, read_object
 from paceline._core.models.checkpoint.quantization import PlainTensors
 from paceline._core.models.checksums import checksum, weights_digest
-from paceline._core.runfolder.versions import manifest_in
 
 Locate = Callable[[list[TensorSpec]], Destinations]
 """Where an engine's load will copy such tensors. The answer must hold for later versions too."""
@@ -181,8 +180,8 @@ def _read(folder: Path, as_stored: bool, known_specs: list[TensorSpec], check: L
 def _published_digest(folder: Path) -> str | None:
     """None for a folder that no trainer wrote, such as the base model's."""
     try:
-        return manifest_in(folder).digest
-    except (OSError, msgspec.DecodeError):
+        return read_object(folder / MANIFEST).get("digest")
+    except (OSError, BadCheckpoint):
         return None
 
 

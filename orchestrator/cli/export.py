@@ -12,11 +12,11 @@ from orchestrator.results.step_files import open_step
 from paceline._core.config.tree import ConfigError
 from paceline._core.errors import FatalError
 from paceline._core.hub import model_folder
-from paceline._core.model_description import TEXT_FILES
+from paceline._core.model_description import MANIFEST, TEXT_FILES
 from paceline._core.process.children import python_command
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.open_files import OpenFiles, copy_file, link_or_copy
-from paceline._core.runfolder.versions import ADAPTER_FILES, MANIFEST, StoredVersions, newest_version
+from paceline._core.runfolder.versions import ADAPTER_FILES, StoredVersions, newest_version
 
 
 def export_weights(

@@ -13,6 +13,7 @@ from typing import Any
 NAMED_TEMPLATES = "additional_chat_templates"
 TEXT_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 TOKENIZER_CODE = "tokenization_*.py"
+MANIFEST = "manifest.json"
 EXPORT_RECORD = "paceline.json"
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 

@@ -17,6 +17,7 @@ from aiohttp import web
 from inference.protocol import GENERATE, INITIAL_LABEL, GenerateRequest
 from inference.serving import json_reply
 from paceline._core import wire
+from paceline._core.model_description import MANIFEST
 from paceline._core.process.children import raise_descriptor_limit
 from paceline._core.process.listening import listen
 from paceline._core.runfolder import files
@@ -24,7 +25,6 @@ from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.lookup import is_there
 from paceline._core.runfolder.registry import register
 from paceline._core.runfolder.versions import (
-    MANIFEST,
     Manifest,
     Probe,
     StepResult,

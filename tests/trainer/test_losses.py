@@ -113,3 +113,24 @@ def test_a_users_loss_gets_the_tokens_and_its_arguments(tiny_model, tmp_path):
 def test_learning_rate_schedules(schedule, expected):
     config = msgspec.convert({"lr": 1.0, "schedule": schedule}, TrainerConfig)
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("max_grad_norm", [1e9, 0.01])
+def test_the_optimizer_gets_the_divided_and_clipped_gradients(tiny_model, max_grad_norm):
+    learner, model = (
+        learner_of(tiny_model, loss={"name": "grpo"}, max_grad_norm=max_grad_norm),
+        plain_model(tiny_model),
+    )
+    plain = torch.optim.AdamW(model.parameters(), 0.0)
+    for samples in (random_samples(0), random_samples(1, count=3)):
+        learner.accumulate(samples)
+        learner.step(0.0)
+        plain.zero_grad()
+        step_loss(model, samples, "grpo").backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
+        plain.step()
+    # The moments, since Adam's update would hide a wrong scale.
+    for name, weight in model.named_parameters():
+        for moment in ("exp_avg", "exp_avg_sq"):
+            expected, found = plain.state[weight][moment], learner.state()["optimizer"][name][moment]
+            assert (found - expected).norm() <= 1e-3 * expected.norm()

@@ -116,3 +116,19 @@ def test_the_memory_of_both_passes_is_linear_in_tokens(kind):
         return memory.peak
 
     assert peak_bytes(512) < 4.4 * peak_bytes(128)
+
+
+def block_sizes(runs):
+    return [len(together) for together, _ in blocks._grouped(runs, call_cost=1 << 12)]
+
+
+def decoding(count, shared, own):
+    paths = (np.r_[:shared, shared + own * index : shared + own * (index + 1)] for index in range(count))
+    return [Run(path, np.array([shared + own - 1])) for path in paths]
+
+
+def test_sequences_attend_together_while_that_wastes_less_than_a_call_costs(monkeypatch):
+    monkeypatch.setattr(blocks, "_MAX_QUERIES", 512)
+    assert block_sizes(decoding(130, shared=0, own=25)) == [13] * 10
+    assert block_sizes(decoding(8, shared=0, own=5000)) == [1] * 8
+    assert block_sizes(decoding(8, shared=30_000, own=1000)) == [8]

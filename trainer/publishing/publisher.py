@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paceline._core.config.schema import Config
 from paceline._core.hub import model_folder
-from paceline._core.model_description import copy_description
+from paceline._core.model_description import MANIFEST, copy_description
 from paceline._core.models.checkpoint.files import write_index
 from paceline._core.models.checksums import weights_digest
 from paceline._core.models.loading import weight_tensors
@@ -29,7 +29,6 @@ from paceline._core.runfolder.files import commit_folder, remove_folder, staging
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import (
     ADAPTER_FILES,
-    MANIFEST,
     BaseModel,
     Manifest,
     Patch,

@@ -142,6 +142,7 @@ class Worker:
                 if manifest and not is_fresh:
                     # Queued now, it is the first to run. After the resume it would wait for a reply to end.
                     probing = stack.enter_context(self._checks.probing(manifest))
+                if probing and route.whole is not None:  # a patch's pause is too short to be of use
                     self.arriving = version
                     self._on_pause()
                 await first_load()

@@ -70,7 +70,8 @@ class Planner:
         """`repeats` says for each eval env which of its tasks are the same."""
         self._config, self._ledger, self._clock = config, ledger, clock
         self._repeats = repeats
-        self._head_start_ends: dict[int, float] = {}
+        self._head_start: tuple[int, float] | None = None
+        """The lease that it was last given for, and when it ends."""
         self.version = ledger.trained_steps()
         self._wall = WallClock(config, clock())
         train_sizes = {env: size for (split, env), size in sizes.items() if split == "train"}
@@ -156,9 +157,11 @@ class Planner:
         lease, now = self._evals.leases[0], self._clock()
         if events.serving != lease:
             return events.serving < lease
-        ends = self._head_start_ends.get(lease, now + _HEAD_START_S)
-        self._head_start_ends = {lease: ends if self._training.backlog.playing else now}
-        return now < self._head_start_ends[lease]
+        if not self._training.backlog.playing:
+            self._head_start = lease, now
+        elif not self._head_start or self._head_start[0] != lease:
+            self._head_start = lease, now + _HEAD_START_S
+        return now < self._head_start[1]
 
     def _take_results(self, events: Events) -> None:
         for group_id in dict.fromkeys([*events.task_ids, *events.finished, *events.lost]):

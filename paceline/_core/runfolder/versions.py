@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from paceline._core.model_description import MANIFEST
 from paceline._core.runfolder.files import numbered_folders, remove_folder
 from paceline._core.runfolder.layout import PATCH_SUFFIX, RunFolder
 from paceline._core.runfolder.lookup import entries_of
 
-MANIFEST = "manifest.json"
 ADAPTER_FILES = {"adapter.weights": "adapter_model.safetensors", "adapter.config": "adapter_config.json"}
 """From a LoRA file's name in a version, which model loaders ignore, to the name that peft expects."""
 

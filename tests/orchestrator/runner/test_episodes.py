@@ -10,11 +10,13 @@ from typing import Literal
 import pytest
 from aiohttp import web
 
+from orchestrator.runner.client.router import GroupAffinity
 from orchestrator.runner.samples import samples_of
 from paceline import Episode, RetryableError, Score, ToolError
 from paceline._core.arrays import floats, ints
 from paceline._core.tool_schema import tool_schemas
 from tests.support.stage import QUESTION, env_with, in_turn, said, stage
+from tests.support.workers import eventually
 
 
 def add(a: int, b: int = 1) -> int:
@@ -294,6 +296,22 @@ async def test_tokens_of_new_weights_wait_until_the_worker_has_passed_its_checks
         on.router.update({on.url: 1 if passes else 2})
         (turn,) = (await playing).episodes[0].turns
     assert set(ints(turn.versions)) == {1 if passes else 2}
+
+
+async def test_a_request_for_an_arriving_version_is_sent_at_once_and_its_reply_is_held():
+    async with stage(in_turn("hi")) as on:
+        on.worker.label = "run-1"
+        session = on.client.open_session(0, GroupAffinity(1), is_training=True)
+        chat = asyncio.create_task(session.chat(QUESTION, None, None, True))
+        await asyncio.sleep(0.1)
+        assert not on.worker.requests
+        on.router.update({on.url: 0}, arriving={on.url: 1})
+        await eventually(lambda: on.worker.requests)
+        await asyncio.sleep(0.1)
+        assert not chat.done()
+        on.router.update({on.url: 1})
+        await chat
+    assert set(ints(session.turns[0].versions)) == {1}
 
 
 async def test_a_pause_holds_the_next_turn_and_stops_the_clock():

@@ -13,10 +13,11 @@ from orchestrator.daemon.fleet.fleet import Fleet
 from paceline._core.config.schema import Config
 from paceline._core.errors import FatalError
 from paceline._core.http_session import http_session
+from paceline._core.model_description import MANIFEST
 from paceline._core.models.checksums import checksum, weights_digest
 from paceline._core.models.loading import load_model, weight_tensors
 from paceline._core.runfolder.layout import RunFolder
-from paceline._core.runfolder.versions import MANIFEST, Manifest, Probe, StepResult
+from paceline._core.runfolder.versions import Manifest, Probe, StepResult
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.workers import embedded_worker, eventually
 
@@ -270,3 +271,36 @@ async def test_a_bad_worker_does_not_end_a_run_whose_own_are_still_starting(fold
         await eventually(lambda: fleet._given_up)
         await asyncio.sleep(0.1)
         assert not task.done()
+
+
+@pytest.mark.parametrize("probe_error", [0.0, 0.1], ids=["sound", "unsound"])
+async def test_groups_start_in_a_workers_pause_but_it_serves_only_after_its_checks(
+    folder, tiny_model, probe_error
+):
+    may_go_on = asyncio.Event()
+
+    @web.middleware
+    async def slow(request, handler):
+        if b"paceline_load" in await request.read():
+            await may_go_on.wait()
+        return await handler(request)
+
+    async with (
+        embedded_worker(tiny_model, middleware=slow) as (client, _),
+        fleet_of(folder, tiny_model, client) as (fleet, _),
+    ):
+        fleet.set_target(0, None)
+        await eventually(lambda: fleet.serving)
+        publish(folder, 1, probe_error)
+        fleet.set_target(1, None)
+        await eventually(lambda: fleet.arriving)
+        assert await client.is_paused()
+        assert (fleet.admission_version, fleet.arriving, fleet.serving) == (
+            1,
+            {client.url: 1},
+            {client.url: 0},
+        )
+        may_go_on.set()
+        await eventually(lambda: not fleet.arriving)
+        assert fleet.serving == ({} if probe_error else {client.url: 1})
+        assert fleet.admission_version == (None if probe_error else 1)

@@ -18,10 +18,11 @@ from orchestrator.daemon.fleet.chains import OutOfReach
 from orchestrator.daemon.fleet.handshake import IncompatibleWorker, handshake
 from orchestrator.daemon.fleet.version_checks import WrongWeights
 from orchestrator.daemon.fleet.worker import Worker
+from paceline._core.model_description import MANIFEST
 from paceline._core.models.checkpoint.files import mapped_tensors
 from paceline._core.models.loading import weight_tensors
 from paceline._core.runfolder.registry import register, registered
-from paceline._core.runfolder.versions import MANIFEST, StoredVersions, read_manifest
+from paceline._core.runfolder.versions import StoredVersions, read_manifest
 from tests.orchestrator.daemon.fleet.test_fleet import fleet_of
 from tests.orchestrator.daemon.fleet.test_version_checks import EXPERTS, TRANSPORTS, step, versions_of
 from tests.support.families import save_family

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from inference.client import WorkerClient, WorkerFailed
 from inference.engine.weights import LiveWeights
+from inference.transfer import load_check
 from inference.transfer.load_check import Destination, LoadCheck
 from inference.transfer.receiver import Receiver
 from orchestrator.daemon.fleet.handshake import IncompatibleWorker, handshake
@@ -20,7 +21,10 @@ from orchestrator.daemon.fleet.version_checks import WrongWeights, probe_gap
 from orchestrator.runner.client.labels import label
 from paceline._core.config.loading import load_config
 from paceline._core.http_session import http_session
-from paceline._core.runfolder.versions import Probe
+from paceline._core.model_description import MANIFEST
+from paceline._core.models.checksums import summarize
+from paceline._core.models.loading import load_model
+from paceline._core.runfolder.versions import Probe, manifest_in
 from tests.support.checkpoints import add_tensors, make_fp8
 from tests.support.learners import config_of
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
@@ -125,6 +129,25 @@ async def test_the_embedded_engine_is_checked_exactly(tmp_path, tiny_model, left
             await updater.update()
             await step(updater)
             assert updater.worker.version == versions.newest
+
+
+@pytest.mark.parametrize("damaged", ["model.safetensors", MANIFEST, None])
+async def test_a_whole_load_takes_one_checksum_of_each_tensor_unless_something_is_wrong(
+    tmp_path, tiny_model, monkeypatch, damaged
+):
+    versions, weights = (
+        versions_of(tiny_model, tmp_path, "float32"),
+        LiveWeights(load_model(tiny_model, torch.float32)),
+    )
+    weights.load(str(versions.folder.version(await versions.train(random_samples(0), LR))))
+    folder = versions.folder.version(await versions.train(random_samples(1), LR))
+    digest, summarized = manifest_in(folder).digest, []
+    if damaged:
+        (folder / damaged).write_bytes((folder / damaged).read_bytes()[:-2] + b"\1\2")
+    monkeypatch.setattr(load_check, "summarize", lambda tensor: summarized.append(1) or summarize(tensor))
+    weights.load(str(folder))
+    assert (weights.receiver.received == digest) == (damaged != "model.safetensors")
+    assert (len(summarized) == len(weights.tensors)) == (damaged is None)
 
 
 async def test_a_tensor_that_the_engine_never_takes_is_caught_once_training_changes_it(

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,6 +42,7 @@ class ScriptedWorld:
     def advance(self):
         events, self.events = self.events, Events()
         events.serving = placement.admission_version(self.held, self.lease)
+        events.workers = sum(version is not None for version in self.held.values())
         for step in range(self.planner.version + 1, self.published + 1):
             events.published[step] = StepResult(non_finite=self.rng.random() < 0.1)
         self.plan = plan = self.planner.advance(events)
@@ -171,3 +173,22 @@ def test_a_step_waits_for_a_straggler_only_once_it_is_due():
     assert plan.sealed_steps == 2
     assert planner.advance(Events(finished={straggler.id: GroupSummary(rewards=[0.0, 1.0])})).sealed_steps > 2
     assert straggler.id in [group.id for group in ledger.groups_of_step(3)]
+
+
+@pytest.mark.parametrize("cue", ["training ends", "time passes", "another worker joins"])
+def test_on_the_only_worker_an_eval_waits_a_moment_for_the_training_groups(cue):
+    train = {"groups_per_step": 1, "group_size": 2, "envs": {"a": {"env": "a"}}}
+    tables = {"run": {"dir": "-", "steps": 9}, "model": {"name": "m"}, "eval": {"envs": {"e": {"env": "e"}}}}
+    config, now = msgspec.convert(tables | {"train": train}, Config), 0.0
+    planner = Planner(config, Ledger.own(":memory:"), {("train", "a"): 9, ("eval", "e"): 2}, lambda: now)
+    first = planner.advance(Events(serving=0, workers=1)).start
+    assert {group.split for group in first} == {"train"}
+    now, events = 4.0, Events(serving=0, workers=1)
+    assert not planner.advance(events).start
+    if cue == "training ends":
+        events.finished = {group.id: GroupSummary(rewards=[0.0, 1.0]) for group in first}
+    elif cue == "time passes":
+        now = 5.0
+    else:
+        events.workers = 2
+    assert [group.split for group in planner.advance(events).start] == ["eval", "eval"]
