@@ -127,7 +127,8 @@ class Learner:
     def finish_gradients(self, in_optimizer: bool = False) -> tuple[StepResult, float]:
         """Divides the summed gradients by the step's denominator, and clips them. Also gives the FLOPs.
 
-        With `in_optimizer`, unsharded gradients are only scaled as the optimizer reads them.
+        With `in_optimizer`, unsharded gradients are only scaled as the optimizer reads them. Sharded ones
+        may need a scale for each mesh.
         """
         trainer, ranks, parallel = self._config.trainer, self._ranks, self.policy.parallel
         parts = by_mesh(each.grad for each in self._parameters.values() if each.grad is not None)

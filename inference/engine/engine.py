@@ -19,7 +19,7 @@ from inference.protocol import INITIAL_LABEL, URGENT, PauseMode
 from paceline._core.models.few_rows import speed_up_few_rows
 from paceline._core.models.idle_cores import IdleCores
 from paceline._core.models.trees.structure import decoder_layers
-from paceline._core.process.heartbeat import Heartbeat, note_progress
+from paceline._core.process.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
@@ -28,7 +28,6 @@ _GATHER_GAP_S = 0.004
 _GATHER_GAP_IN_PASSES = 0.3
 _GATHER_LIMIT_S = 0.1
 _IDLE_S = 0.5
-_PASSES_BEFORE_A_PAUSE = 8
 
 
 class Engine:
@@ -85,6 +84,13 @@ class Engine:
     def has_requests(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    def ends_within(self, passes: int) -> bool:
+        """Whether there are replies under way, and all will reach their length limit in so many passes."""
+        running = self.scheduler.running
+        if not (running and self._can_step) or self.scheduler.waiting:
+            return False
+        return all(each.logprobs and each.tokens_left <= passes for each in running)
+
     def loop(self) -> None:
         heartbeat = Heartbeat()
         with torch.inference_mode():
@@ -92,7 +98,10 @@ class Engine:
                 heartbeat.beat()
                 self._take_commands()
                 if self._can_step:
-                    self._timed_step()
+                    started = time.monotonic()
+                    with self._idle_cores.borrowed():
+                        self.step()
+                    self._shortest_pass_s = min(self._shortest_pass_s, time.monotonic() - started)
 
     def step(self) -> None:
         """One pass. Call it in inference mode."""
@@ -126,8 +135,6 @@ class Engine:
         return len(doomed)
 
     def set_pause(self, mode: PauseMode | None) -> None:
-        if mode == "keep" and self.pause_mode is None:
-            self._finish_short_replies()
         self.pause_mode = mode
         if mode == "abort":
             self.abort(lambda sequence: True)
@@ -135,23 +142,6 @@ class Engine:
     @property
     def _can_step(self) -> bool:
         return self.has_requests and self.pause_mode in (None, "wait")
-
-    def _timed_step(self) -> None:
-        started = time.monotonic()
-        with self._idle_cores.borrowed():
-            self.step()
-        self._shortest_pass_s = min(self._shortest_pass_s, time.monotonic() - started)
-
-    def _finish_short_replies(self) -> None:
-        """If all replies are about to end, that takes less than computing their prompts again."""
-        for passes_left in range(_PASSES_BEFORE_A_PAUSE, 0, -1):
-            ending = [
-                each for each in self.scheduler.running if each.logprobs and each.tokens_left <= passes_left
-            ]
-            if not ending or self.scheduler.waiting or len(ending) < len(self.scheduler.running):
-                return
-            self._timed_step()
-            note_progress()
 
     def _take_commands(self) -> None:
         was_idle = not self._can_step

@@ -26,6 +26,7 @@ from paceline._core.process.vitals import serve_metrics
 from paceline._core.tokenizer_files import read_tokenizer
 
 _MAX_BODY_BYTES = 64 << 20
+_PASSES_BEFORE_A_PAUSE = 8
 
 
 class _Abort(msgspec.Struct):
@@ -90,6 +91,11 @@ def application(engine: Engine, model_name: str, folder: Path) -> web.Applicatio
         mode = http.query.get("mode", "abort")
         if mode not in typing.get_args(protocol.PauseMode):
             raise web.HTTPBadRequest(reason=f"mode must be abort, wait or keep, not {mode!r}")
+        if mode == "keep":
+            # Ending a few short replies takes less than computing their prompts again.
+            passes = _PASSES_BEFORE_A_PAUSE
+            while await engine.ask(engine.ends_within, passes):
+                passes -= 1
         await engine.ask(engine.set_pause, mode)
         while engine.pause_mode == "wait" and await engine.ask(lambda: engine.has_requests):
             await asyncio.sleep(0.01)

@@ -89,7 +89,7 @@ class LoadCheck:
 class DigestCheck:
     """A cheaper `LoadCheck` for files whose digest is known: the live tensors must give that digest.
 
-    It takes no checksum of a tensor that the model will hold as it is. So it cannot say which one is wrong.
+    It skips the file's checksum of a tensor that the model will hold as it is, so it cannot name a wrong one.
     """
 
     def __init__(self, destinations: Destinations, tensors: Mapping[str, Tensor], digest: str) -> None:
@@ -104,7 +104,7 @@ class DigestCheck:
             else:
                 self._others.add(name, tensor)
 
-    def checksums(self) -> dict[str, str] | None:
+    def verified_checksums(self) -> dict[str, str] | None:
         """The version's checksums, or None unless the model holds it."""
         held = hash_summaries([summarize(each) for each in self._live.values()])
         checksums = self._others.checksums() | dict(zip(self._live, held, strict=True))

@@ -91,7 +91,7 @@ class Receiver:
         load(tensors.items())
         if isinstance(check, LoadCheck):
             self._verify(check)
-        elif checksums := check.checksums():
+        elif checksums := check.verified_checksums():
             self._accept(checksums)
         else:
             self._verify(_filled(wanted, tensors))  # to tell a damaged file from a load that missed a tensor

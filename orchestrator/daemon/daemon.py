@@ -167,6 +167,7 @@ class Daemon:
         events.is_paused, events.is_stopping = self._requests.is_paused, not admits_groups
         if admits_groups:
             events.serving = self._fleet.admission_version if self._config.needs_workers else 0
+            events.checked = self._fleet.checked_version
             events.workers = len(self._fleet.serving)
         arguments = events, payloads, self._samples.published, self._requests.changes
         return await self._with_heartbeat(self._store.thread.call(planning.advance, *arguments))

@@ -2,16 +2,16 @@
 
 import asyncio
 import random
+import threading
+import time
 
 import pytest
 import torch
 
 from inference.client import WorkerUnavailable
-from inference.engine.engine import Engine
 from inference.engine.sampling import sample
 from inference.engine.sequence import Sequence
 from inference.protocol import GenerateRequest, SamplingParams
-from paceline._core.models.loading import load_model
 from tests.support.models import plain_logprobs, plain_model, save_tiny_model
 from tests.support.requests import PROMPT, ask, assert_exact
 from tests.support.workers import embedded_worker, eventually
@@ -79,16 +79,29 @@ async def test_a_failed_load_leaves_the_weights_alone(worker, tmp_path):
     assert await client.checksums() == before
 
 
-@pytest.mark.parametrize(("lengths", "ended"), [((3, 9), 2), ((3, 10), 0)])
-@torch.inference_mode()
-def test_a_pause_lets_replies_end_only_if_all_are_about_to(tiny_model, lengths, ended):
-    engine, ends = Engine(load_model(tiny_model, torch.float32), 128, 1024), []
-    for length in lengths:
-        request = GenerateRequest(token_ids=PROMPT, sampling_params=SamplingParams(max_tokens=length))
-        engine.scheduler.add(Sequence(request, 128, frozenset(), lambda: ends.append(1)))
-    engine.step()
-    engine.set_pause("keep")
-    assert (len(ends), engine.generated_tokens) == (ended, sum(lengths) if ended else 2)
+@pytest.mark.parametrize(("lengths", "all_end"), [((3, 4), True), ((3, 90), False)])
+async def test_a_pause_lets_replies_end_only_if_all_are_about_to(worker, monkeypatch, lengths, all_end):
+    client, engine = worker
+    step, may_go_on = engine.step, threading.Event()
+
+    def slow_step():
+        step()
+        may_go_on.wait()
+        time.sleep(0.02)
+
+    monkeypatch.setattr(engine, "step", slow_step)
+    await client.pause("keep")
+    replies = [ask(client, max_tokens=length) for length in lengths]
+    await eventually(lambda: len(engine.scheduler.waiting) == 2)
+    await client.resume()
+    await eventually(lambda: engine.generated_tokens)
+    pausing = asyncio.create_task(client.pause("keep"))
+    await eventually(lambda: not engine._commands.empty())
+    may_go_on.set()
+    await pausing
+    assert (engine.generated_tokens == sum(lengths)) == all_end
+    await client.resume()
+    assert [len(each.choices[0].token_ids) for each in await asyncio.gather(*replies)] == list(lengths)
 
 
 def test_a_draw_does_not_depend_on_the_rows_beside_it():

@@ -100,6 +100,16 @@ async def test_an_update_in_flight_labels_each_token_with_its_weights(client, up
         assert_exact(models, prompt, reply, temperature)
 
 
+async def test_a_request_that_comes_during_the_pause_gets_only_the_new_weights(client, update, models):
+    await update(2)
+    await client.pause("keep")
+    reply = ask(client)
+    await asyncio.sleep(0.2)
+    await update(1)
+    assert [span.version for span in (await reply).choices[0].weight_versions] == ["1"]
+    assert_exact(models, PROMPT, await reply)
+
+
 async def test_no_cached_prefix_outlives_its_weights(client, update, models):
     await ask(client, LONG_PROMPT)
     assert (await ask(client, LONG_PROMPT)).usage.prompt_tokens_details.cached_tokens > 0

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _RESOLVE_EVERY_S = 5.0
 _READ_EVERY_S = 0.5
+_EAGER_S = 15
 
 
 class Discovery:
@@ -26,13 +27,16 @@ class Discovery:
         self._resolved: dict[str, set[str]] = {}
         self._from_folder: set[str] = set()
         self._next_read = 0.0
+        self._eager_until = time.monotonic() + _EAGER_S
         self.dns_fault: str | None = None
         self.expects_more = True
         self.out_of_reach: set[str] = set()
 
     async def urls(self) -> set[str]:
-        """Once it has found a worker, it reads the run folder only now and then."""
-        if time.monotonic() > self._next_read or not (self._from_folder or self._resolved):
+        """It reads the run folder only now and then, except while the first worker is about to start."""
+        now = time.monotonic()
+        is_eager = self._config.needs_workers and not self._from_folder and now < self._eager_until
+        if is_eager or now > self._next_read:
             self._from_folder = await asyncio.to_thread(self._listed)
             self._next_read = time.monotonic() + _READ_EVERY_S
         return self._from_folder.union(*self._resolved.values())

@@ -83,17 +83,19 @@ class Fleet:
 
     @property
     def arriving(self) -> dict[str, int]:
-        return {
-            url: each.arriving
-            for url, each in self.workers.items()
-            if each.arriving and each.version is not None
-        }
+        """The version that each serving worker has paused for."""
+        versions = {url: self.workers[url].arriving for url in self.serving}
+        return {url: version for url, version in versions.items() if version is not None}
 
     @property
     def admission_version(self) -> int | None:
         """Groups start during a worker's pause, so that their requests are there when it resumes."""
-        lease = self._target[1] if self._target else None
-        return placement.admission_version(self._held() | self.arriving, lease)
+        return placement.admission_version(self._held() | self.arriving, self._lease)
+
+    @property
+    def checked_version(self) -> int | None:
+        """`admission_version`, by the versions that have passed their checks."""
+        return placement.admission_version(self._held(), self._lease)
 
     @property
     def versions_in_use(self) -> set[int]:
@@ -142,6 +144,10 @@ class Fleet:
 
     async def release(self) -> None:
         await asyncio.gather(*map(_release, self.workers.values()))
+
+    @property
+    def _lease(self) -> int | None:
+        return self._target[1] if self._target else None
 
     def _held(self) -> dict[str, int | None]:
         """The version of each worker that is not faulty, so that an eval's lease never waits on one."""

@@ -38,7 +38,7 @@ class Worker:
         transport: Transport,
         chains: Chains,
         run_id: str,
-        on_pause: Callable[[], None] = lambda: None,
+        on_arriving: Callable[[], None] = lambda: None,
     ) -> None:
         self.client = client
         self.version: int | None = None
@@ -54,7 +54,7 @@ class Worker:
         self.is_suspect = False
         self.failed_fetches = 0
         self._transport, self._chains, self._run_id = transport, chains, run_id
-        self._on_pause = on_pause
+        self._on_arriving = on_arriving
         self._is_ours = False
         self._digest: str | None = None
         self._checks = VersionChecks(client)
@@ -144,7 +144,7 @@ class Worker:
                     probing = stack.enter_context(self._checks.probing(manifest))
                 if probing and route.whole is not None:  # a patch's pause is too short to be of use
                     self.arriving = version
-                    self._on_pause()
+                    self._on_arriving()
                 await first_load()
             try:
                 if route.whole_manifest:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from orchestrator.daemon.schedule.evals import EvalSchedule
+from orchestrator.daemon.schedule.head_start import HeadStart
 from orchestrator.daemon.schedule.training import TrainSchedule
 from orchestrator.results.ledger.aggregate import eval_line, step_line
 from orchestrator.results.ledger.group import Group
@@ -16,7 +17,6 @@ from paceline._core.runfolder.versions import StepResult
 from paceline._core.task import Split
 
 _MAX_REPLAYS = 3
-_HEAD_START_S = 5
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Events:
     """By step, in order and without gaps."""
     serving: int | None = None
     """The version that new training groups may count on; None while no worker serves."""
+    checked: int | None = None
+    """What `serving` would be without the versions that workers are still loading."""
     workers: int = 0
     is_paused: bool = False
     is_stopping: bool = False
@@ -70,8 +72,7 @@ class Planner:
         """`repeats` says for each eval env which of its tasks are the same."""
         self._config, self._ledger, self._clock = config, ledger, clock
         self._repeats = repeats
-        self._head_start: tuple[int, float] | None = None
-        """The lease that it was last given for, and when it ends."""
+        self._head_start = HeadStart(clock)
         self.version = ledger.trained_steps()
         self._wall = WallClock(config, clock())
         train_sizes = {env: size for (split, env), size in sizes.items() if split == "train"}
@@ -108,7 +109,9 @@ class Planner:
                 # Each owed eval keeps a version on disk.
                 if serving is not None and len(self._evals.leases) <= self._config.eval.max_owed:
                     plan.start += self._training.start_groups(serving)
-            if events.serving is not None and not (events.is_paused or self._gives_head_start(events)):
+            if events.serving is not None and not (
+                events.is_paused or self._eval_waits(events.serving, events.workers)
+            ):
                 plan.start += self._evals.start_groups()
             for group in plan.start:
                 self._ledger.save(group)
@@ -119,6 +122,8 @@ class Planner:
         plan.is_training = plan.sealed_steps > plan.version and not self._training_is_over
         plan.leases = tuple(self._evals.leases)
         plan.playing = {split: len(schedule.backlog.playing) for split, schedule in self._schedules.items()}
+        if events.checked is not None and self._config.train.samples:
+            serving = events.checked  # the rest of a load counts as weight sync, though groups have started
         self._wall.observe(
             self._clock(),
             version=plan.version,
@@ -147,21 +152,10 @@ class Planner:
     def _training_is_over(self) -> bool:
         return not self._config.train.envs or self.version >= self._config.run.steps
 
-    def _gives_head_start(self, events: Events) -> bool:
-        """Whether the next eval waits a moment, so that it runs while the trainer has work.
-
-        The only worker would otherwise finish both together, and leave the trainer idle until then.
-        """
-        if events.workers != 1 or events.serving is None or not self._evals.leases:
+    def _eval_waits(self, serving: int, workers: int) -> bool:
+        if not (self._config.train.samples and workers == 1 and self._evals.leases):
             return False
-        lease, now = self._evals.leases[0], self._clock()
-        if events.serving != lease:
-            return events.serving < lease
-        if not self._training.backlog.playing:
-            self._head_start = lease, now
-        elif not self._head_start or self._head_start[0] != lease:
-            self._head_start = lease, now + _HEAD_START_S
-        return now < self._head_start[1]
+        return self._head_start.goes_on(self._evals.leases[0], serving, bool(self._training.backlog.playing))
 
     def _take_results(self, events: Events) -> None:
         for group_id in dict.fromkeys([*events.task_ids, *events.finished, *events.lost]):

@@ -7,8 +7,8 @@ import random
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -133,10 +133,14 @@ class Router:
                 stop=list(dict.fromkeys(sampling.stop))[:_MAX_STOP_STRINGS] or None,
                 routed_experts_prompt_start=skipped,
             )
-            sent_at = time.monotonic()
+            sent_at, left_s = time.monotonic(), deadline.left_s
+            is_early = not affinity.accepts(self._versions[url])
             try:
-                with deadline.checking_for_faults(
-                    functools.partial(self._liveness[url].seconds_lost, sent_at)
+                with (
+                    deadline.checking_for_faults(
+                        functools.partial(self._liveness[url].seconds_lost, sent_at)
+                    ),
+                    self._clock_stopped_until_served(url, affinity, deadline) if is_early else nullcontext(),
                 ):
                     choice = await self._request(url, token_ids, params)
                 routing = [] if routing_start is None else _routing_in(choice, len(token_ids) - skipped, url)
@@ -145,7 +149,7 @@ class Router:
                 if choice.finish_reason != "abort" or len(sampled.token_ids) >= sampling.max_tokens:
                     return sampled
             except WorkerUnavailable as error:
-                deadline.refund(time.monotonic() - sent_at)
+                deadline.refund(max(0, left_s - deadline.left_s) if is_early else time.monotonic() - sent_at)
                 if url not in self._versions:  # an outage, which the episode sits out
                     delays = iter(_RETRY_DELAYS_S)
                     continue
@@ -183,6 +187,23 @@ class Router:
                 with deadline.paused():
                     await self._changed.wait()
         return affinity.url
+
+    @contextmanager
+    def _clock_stopped_until_served(
+        self, url: str, affinity: GroupAffinity, deadline: EpisodeDeadline
+    ) -> Iterator[None]:
+        """An episode does not pay for the load of the version that it has asked for."""
+
+        async def wait() -> None:
+            with deadline.paused():
+                while not affinity.accepts(self._versions.get(url)):
+                    await self._changed.wait()
+
+        waiting = asyncio.create_task(wait())
+        try:
+            yield
+        finally:
+            waiting.cancel()
 
     def _load(self, url: str) -> tuple[int, float]:
         """Groups count too, as they come back after their tools. Ties are broken at random."""

@@ -21,7 +21,7 @@ def few_rows_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     # Each call counts here, since the weights stream through the caches and push the interpreter out.
     outputs, inputs = weight.shape
     rows = hidden.numel() // inputs
-    if not (_MIN_ROWS <= rows <= _MAX_ROWS and outputs % _SLICE_ROWS == 0 and _suits(weight)):
+    if not (_suits(weight) and _MIN_ROWS <= rows <= _MAX_ROWS and outputs % _SLICE_ROWS == 0):
         return linear(hidden, weight, bias)
     count = outputs // _SLICE_ROWS
     slices, flat = weight.view(count, _SLICE_ROWS, inputs), hidden.reshape(rows, inputs)

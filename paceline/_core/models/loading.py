@@ -173,7 +173,7 @@ class _MetaMatrices(TorchFunctionMode):
     """Keeps torch's own layers from allocating their weights at all. With huge pages, that is not free."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_a_layers = func is torch.empty and kwargs == {"device": None, "dtype": None}
-        if is_a_layers and isinstance(args[0], tuple) and len(args[0]) == 2:
+        is_from_a_layer = func is torch.empty and kwargs == {"device": None, "dtype": None}
+        if is_from_a_layer and isinstance(args[0], tuple) and len(args[0]) == 2:
             return func(*args, device="meta")
         return func(*args, **kwargs or {})

@@ -298,20 +298,20 @@ async def test_tokens_of_new_weights_wait_until_the_worker_has_passed_its_checks
     assert set(ints(turn.versions)) == {1 if passes else 2}
 
 
-async def test_a_request_for_an_arriving_version_is_sent_at_once_and_its_reply_is_held():
+async def test_a_request_for_an_arriving_version_is_sent_at_once_and_held_with_the_clock_stopped(monkeypatch):
+    monkeypatch.setattr("tests.support.stage.GroupAffinity", lambda _: GroupAffinity(1))
     async with stage(in_turn("hi")) as on:
         on.worker.label = "run-1"
-        session = on.client.open_session(0, GroupAffinity(1), is_training=True)
-        chat = asyncio.create_task(session.chat(QUESTION, None, None, True))
+        playing = asyncio.create_task(on.play(env_with(), timeout_s=1))
         await asyncio.sleep(0.1)
         assert not on.worker.requests
         on.router.update({on.url: 0}, arriving={on.url: 1})
         await eventually(lambda: on.worker.requests)
-        await asyncio.sleep(0.1)
-        assert not chat.done()
+        await asyncio.sleep(1.2)
+        assert not playing.done() and len(on.worker.requests) == 1
         on.router.update({on.url: 1})
-        await chat
-    assert set(ints(session.turns[0].versions)) == {1}
+        (episode,) = (await playing).episodes
+    assert episode.stop == "done" and set(ints(episode.turns[0].versions)) == {1}
 
 
 async def test_a_pause_holds_the_next_turn_and_stops_the_clock():

@@ -294,7 +294,7 @@ async def test_groups_start_in_a_workers_pause_but_it_serves_only_after_its_chec
         publish(folder, 1, probe_error)
         fleet.set_target(1, None)
         await eventually(lambda: fleet.arriving)
-        assert await client.is_paused()
+        assert await client.is_paused() and fleet.checked_version == 0
         assert (fleet.admission_version, fleet.arriving, fleet.serving) == (
             1,
             {client.url: 1},

@@ -192,3 +192,16 @@ def test_on_the_only_worker_an_eval_waits_a_moment_for_the_training_groups(cue):
     else:
         events.workers = 2
     assert [group.split for group in planner.advance(events).start] == ["eval", "eval"]
+
+
+def test_an_eval_does_not_wait_for_a_worker_that_the_run_has_no_use_for():
+    train = {"groups_per_step": 1, "envs": {"a": {"env": "a", "objective": "sft"}}}
+    tables = {"run": {"dir": "-", "steps": 1}, "model": {"name": "m"}, "eval": {"envs": {"e": {"env": "e"}}}}
+    config = msgspec.convert(tables | {"train": train}, Config)
+    planner = Planner(config, Ledger.own(":memory:"), {("train", "a"): 9, ("eval", "e"): 1}, lambda: 0.0)
+    plan = planner.advance(Events(serving=0, workers=1))
+    for _ in range(5):
+        finished = {group.id: GroupSummary(rewards=[1.0]) for group in plan.start}
+        published = dict.fromkeys(range(plan.version + 1, plan.sealed_steps + 1), StepResult())
+        plan = planner.advance(Events(finished=finished, published=published, serving=0, workers=1))
+    assert plan.done
