@@ -135,15 +135,21 @@ async def test_a_failed_load_takes_out_only_that_worker_and_holds_up_no_lease(fo
         await eventually(lambda: sorted(fleet.serving.values()) == [1, 2])
 
 
-async def test_a_version_is_in_use_while_a_slow_worker_reads_it(folder, tiny_model):
+def holding_back(method):
+    """An event, and middleware in which that RPC method waits for it."""
     may_go_on = asyncio.Event()
 
     @web.middleware
-    async def slow(request, handler):
-        if b"paceline_stage" in await request.read():
+    async def middleware(request, handler):
+        if method in await request.read():
             await may_go_on.wait()
         return await handler(request)
 
+    return may_go_on, middleware
+
+
+async def test_a_version_is_in_use_while_a_slow_worker_reads_it(folder, tiny_model):
+    may_go_on, slow = holding_back(b"paceline_stage")
     async with (
         embedded_worker(tiny_model, middleware=slow) as (client, _),
         fleet_of(folder, tiny_model, client) as (fleet, _),
@@ -277,14 +283,7 @@ async def test_a_bad_worker_does_not_end_a_run_whose_own_are_still_starting(fold
 async def test_groups_start_in_a_workers_pause_but_it_serves_only_after_its_checks(
     folder, tiny_model, probe_error
 ):
-    may_go_on = asyncio.Event()
-
-    @web.middleware
-    async def slow(request, handler):
-        if b"paceline_load" in await request.read():
-            await may_go_on.wait()
-        return await handler(request)
-
+    may_go_on, slow = holding_back(b"paceline_load")
     async with (
         embedded_worker(tiny_model, middleware=slow) as (client, _),
         fleet_of(folder, tiny_model, client) as (fleet, _),
