@@ -129,7 +129,7 @@ def test_rows_stay_while_they_are_read_and_new_ones_wait_behind_a_note(page, liv
 
 
 def test_focus_and_a_click_outlast_updates(page, live):
-    page.open(live).find(".tab")
+    page.open(f"{live}#env=train/low").find(".tab")  # an eval's group has one episode, and no tabs
     page.press(Keys.TAB, Keys.TAB, Keys.ENTER, Keys.DOWN, Keys.DOWN)
     row = page.focused()
     assert row.get_attribute("data-group") == page.each(".row", "e.dataset.group")[2]
