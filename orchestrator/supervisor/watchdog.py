@@ -8,6 +8,8 @@ from paceline._core.config.schema import OrchestratorConfig
 from paceline._core.process.children import is_frozen
 from paceline._core.runfolder.registry import Role
 
+_SCANS_PER_PATIENCE = 20
+
 
 class Watchdog:
     def __init__(
@@ -20,6 +22,7 @@ class Watchdog:
         self._last_beat = heartbeat.stat().st_mtime_ns
         now = time.monotonic()
         self._beaten_at, self._moving_at, self._looked_at = now, now, now
+        self._was_frozen, self._next_scan = False, now
 
     def stall_reason(self) -> str | None:
         """Why the child must be killed, or None if it is healthy."""
@@ -28,8 +31,7 @@ class Watchdog:
         # If we were suspended ourselves, as a scheduler does to a whole job, the child is not to blame.
         was_away = now - self._looked_at > self._frozen_patience_s / 2
         self._looked_at = now
-        # The orchestrator watches its runners itself, and what envs start is their own affair.
-        frozen = is_frozen(self._pid, or_its_children=self._role != "orchestrator")
+        frozen = self._is_frozen(now)
         if was_away or not frozen:
             self._moving_at = now
         if was_away or frozen or beat != self._last_beat:
@@ -41,3 +43,11 @@ class Watchdog:
         if has_started and now - self._beaten_at > self._beat_patience_s:
             return f"it was silent for {self._beat_patience_s:g} s"
         return None
+
+    def _is_frozen(self, now: float) -> bool:
+        """Finding the children reads every process of the machine, so an answer of no is kept for a while."""
+        if self._was_frozen or now >= self._next_scan:
+            # The orchestrator watches its runners itself, and what envs start is their own affair.
+            self._was_frozen = is_frozen(self._pid, or_its_children=self._role != "orchestrator")
+            self._next_scan = now + self._frozen_patience_s / _SCANS_PER_PATIENCE
+        return self._was_frozen

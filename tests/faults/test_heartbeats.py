@@ -121,6 +121,19 @@ def test_progress_counts_as_life_and_its_end_as_a_hang(
     assert not any(reasons) and watchdog.stall_reason() == reason
 
 
+def test_the_watchdog_seldom_scans_a_healthy_child_and_still_finds_it_frozen(heartbeat_file, monkeypatch):
+    now, frozen_from, scans = 0, 301, []
+    monkeypatch.setattr(time, "monotonic", lambda: now)
+    monkeypatch.setattr(
+        "orchestrator.supervisor.watchdog.is_frozen", lambda *_, **__: scans.append(now) or now >= frozen_from
+    )
+    watchdog = Watchdog("trainer", os.getpid(), heartbeat_file, None, OrchestratorConfig(silence_s=120))
+    while not (reason := watchdog.stall_reason()) and now < 1000:
+        now += 0.5
+    assert reason == "it was frozen for 120 s" and 120 <= now - frozen_from <= 126
+    assert len([at for at in scans if at < 300]) == 50
+
+
 def test_a_publish_and_each_use_of_a_checkpoint_show_progress_at_every_tensor(
     tmp_path, tiny_model, heartbeat_file, monkeypatch
 ):
