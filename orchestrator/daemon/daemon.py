@@ -16,7 +16,7 @@ from orchestrator.daemon.joined_runners import JoinedRunners
 from orchestrator.daemon.local_runners import LocalRunners
 from orchestrator.daemon.metrics.exporter import MetricsExporter
 from orchestrator.daemon.planning import Planning
-from orchestrator.daemon.pruning import Pruner
+from orchestrator.daemon.pruning import Pruner, PruningDelay
 from orchestrator.daemon.routes import application
 from orchestrator.daemon.run_store import RunStore
 from orchestrator.daemon.runner_pool import RunnerPool
@@ -66,7 +66,7 @@ class Daemon:
         self._http = http_session()
         self._store = RunStore(folder)
         self._cleanup = BackgroundJob()  # a large version may take minutes to delete
-        self._pruner = Pruner(config, folder)
+        self._pruner, self._pruning_delay = Pruner(config, folder), PruningDelay(time.monotonic)
         self._metrics = MetricsExporter(config, folder, lambda: self._fleet.workers)
         self._trackers = TrackerPool(config, config_file)
         self._fleet: Fleet = Fleet(
@@ -196,7 +196,7 @@ class Daemon:
             self._health.note_progress()
         await self._publish_status()
         has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
-        if has_moved_on or plan.done:
+        if self._pruning_delay.is_over(has_moved_on, groups_started=bool(plan.start)) or plan.done:
             self._start_pruning()
         if has_moved_on:
             await self._remove_old_arrays()

@@ -1,6 +1,6 @@
 """Deletes the versions that nothing needs, and the steps that were held for an eval and are not the best."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from orchestrator.results.evals.reuse import announce
 from orchestrator.results.kept import best_line, missing_part, own_lines, versions_on_disk
@@ -11,6 +11,28 @@ from paceline._core.config.schema import Config
 from paceline._core.runfolder import kept_steps
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import remove_old_versions
+
+_LONGEST_DELAY_S = 1
+
+
+class PruningDelay:
+    """Holds pruning back until a new version's groups have started, or for a second.
+
+    While a large file is deleted, syncs wait for the file system's journal, and groups start only after one.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._deadline: float | None = None
+
+    def is_over(self, has_moved_on: bool, groups_started: bool) -> bool:
+        """Ask after each plan. It is true once for all the moves since the last time."""
+        if has_moved_on and self._deadline is None:
+            self._deadline = self._clock() + _LONGEST_DELAY_S
+        if self._deadline is None or not (groups_started or self._clock() >= self._deadline):
+            return False
+        self._deadline = None
+        return True
 
 
 class Pruner:
