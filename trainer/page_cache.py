@@ -15,9 +15,9 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
+from paceline._core.process.background import BackgroundJob
 from paceline._core.runfolder.files import sync
 
-_CACHED_BYTES = 64 << 20
 _STRETCH_BYTES = 32 << 20
 
 
@@ -66,13 +66,27 @@ class _UncachedFileSystem(FileSystem):
 
 
 class _UncachedFile(io.FileIO):
-    _unsynced = 0
+    """The disk takes one stretch while the next is written, so at most two are in the cache."""
+
+    def __init__(self, path: str | os.PathLike[str], mode: str) -> None:
+        super().__init__(path, mode)
+        self._syncing, self._stretch_end = BackgroundJob(), _STRETCH_BYTES
 
     def write(self, data: Any) -> int:
-        written = super().write(memoryview(data).cast("B")[:_CACHED_BYTES])
-        self._unsynced += written
-        if self._unsynced >= _CACHED_BYTES:
-            os.fdatasync(self.fileno())  # only pages that are on the disk can be dropped
-            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            self._unsynced = 0
+        written = super().write(memoryview(data).cast("B")[:_STRETCH_BYTES])
+        if (end := self.tell()) >= self._stretch_end:
+            self._stretch_end = end + _STRETCH_BYTES
+            self._syncing.wait()
+            self._syncing.start(self._sync_and_drop, end)
         return written
+
+    def close(self) -> None:
+        try:
+            if not self.closed:
+                self._syncing.wait()
+        finally:
+            super().close()
+
+    def _sync_and_drop(self, end: int) -> None:
+        os.fsync(self.fileno())  # only pages that are on the disk can be dropped
+        os.posix_fadvise(self.fileno(), 0, end, os.POSIX_FADV_DONTNEED)

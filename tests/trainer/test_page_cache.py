@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the sy
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_checkpoint_loads_as_it_was_saved(tmp_path, monkeypatch):
     dropped = []
-    monkeypatch.setattr(page_cache, "_CACHED_BYTES", 10_000)
+    monkeypatch.setattr(page_cache, "_STRETCH_BYTES", 10_000)
     monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: dropped.append(arguments))
     state = {"large": torch.randn(100, 100), "small": torch.randn(3)}
     dcp.save(state, storage_writer=page_cache.uncached_writer(tmp_path), no_dist=True)
@@ -41,15 +41,27 @@ def test_a_new_file_takes_the_pages_of_the_outdated_one_and_leaves_its_bytes(tmp
     assert not is_there or old.read_bytes() == b"o" * 30
 
 
-@pytest.mark.parametrize("chunks", [2, 500])
-def test_a_failure_of_an_early_sync_is_raised(tmp_path, monkeypatch, chunks):
+@pytest.fixture
+def failing_early_sync(monkeypatch):
     faults = [OSError(errno.EIO, "scripted")]
 
     def fails_once(descriptor):
         if faults and threading.current_thread() is not threading.main_thread():
             raise faults.pop()
 
-    monkeypatch.setattr(page_cache, "_STRETCH_BYTES", 1)
     monkeypatch.setattr(os, "fsync", fails_once)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("values", [3_000, 30_000], ids=["one stretch", "many"])
+def test_a_checkpoint_fails_with_an_early_sync(tmp_path, monkeypatch, failing_early_sync, values):
+    monkeypatch.setattr(page_cache, "_STRETCH_BYTES", 10_000)
+    with pytest.raises(dcp.CheckpointException, match="scripted"):
+        dcp.save({"x": torch.ones(values)}, storage_writer=page_cache.uncached_writer(tmp_path), no_dist=True)
+
+
+@pytest.mark.parametrize("chunks", [2, 500])
+def test_a_version_fails_with_an_early_sync(tmp_path, monkeypatch, failing_early_sync, chunks):
+    monkeypatch.setattr(page_cache, "_STRETCH_BYTES", 1)
     with pytest.raises(OSError, match="scripted"):
         page_cache.write_durably(tmp_path / "new", [b"1"] * chunks)
