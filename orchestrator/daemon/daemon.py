@@ -196,7 +196,8 @@ class Daemon:
             self._health.note_progress()
         await self._publish_status()
         has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
-        if self._pruning_delay.is_over(has_moved_on, groups_started=bool(plan.start)) or plan.done:
+        is_due = self._pruning_delay.is_over(has_moved_on, groups_started=bool(plan.start))
+        if is_due or plan.done or self._is_stopping:
             self._start_pruning()
         if has_moved_on:
             await self._remove_old_arrays()

@@ -16,7 +16,7 @@ _LONGEST_DELAY_S = 1
 
 
 class PruningDelay:
-    """Holds pruning back until a new version's groups have started, or for a second.
+    """Holds pruning back after a new version, until the next groups have started or for a second.
 
     While a large file is deleted, syncs wait for the file system's journal, and groups start only after one.
     """
