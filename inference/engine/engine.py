@@ -49,7 +49,7 @@ class Engine:
         self.eos_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
         self.label = INITIAL_LABEL
         self.pause_mode: PauseMode | None = None
-        self.generated_tokens = 0
+        self.passes = self.generated_tokens = 0
         speed_up_few_rows(model)
         self._executor, self.scheduler = set_up(model, max_length, cache_tokens, cache_states)
         if returns_routing:
@@ -84,12 +84,12 @@ class Engine:
     def has_requests(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def ends_within(self, passes: int) -> bool:
-        """Whether there are replies under way, and all will reach their length limit in so many passes."""
+    def ends_by(self, last_pass: int) -> bool:
+        """Whether there are replies under way, and all will reach their length limit by that pass."""
         running = self.scheduler.running
         if not (running and self._can_step) or self.scheduler.waiting:
             return False
-        return all(each.logprobs and each.tokens_left <= passes for each in running)
+        return all(each.logprobs and self.passes + each.tokens_left <= last_pass for each in running)
 
     def loop(self) -> None:
         heartbeat = Heartbeat()
@@ -105,6 +105,7 @@ class Engine:
 
     def step(self) -> None:
         """One pass. Call it in inference mode."""
+        self.passes += 1
         batch = self.scheduler.next_batch()
         if not batch.rows:  # the pass went to making room
             return

@@ -93,9 +93,9 @@ def application(engine: Engine, model_name: str, folder: Path) -> web.Applicatio
             raise web.HTTPBadRequest(reason=f"mode must be abort, wait or keep, not {mode!r}")
         if mode == "keep":
             # Ending a few short replies takes less than computing their prompts again.
-            passes = _PASSES_BEFORE_A_PAUSE
-            while await engine.ask(engine.ends_within, passes):
-                passes -= 1
+            last_pass = engine.passes + _PASSES_BEFORE_A_PAUSE
+            while await engine.ask(engine.ends_by, last_pass):
+                await asyncio.sleep(0.001)  # or the questions could keep the engine from its next pass
         await engine.ask(engine.set_pause, mode)
         while engine.pause_mode == "wait" and await engine.ask(lambda: engine.has_requests):
             await asyncio.sleep(0.01)

@@ -79,7 +79,7 @@ async def test_a_failed_load_leaves_the_weights_alone(worker, tmp_path):
     assert await client.checksums() == before
 
 
-@pytest.mark.parametrize(("lengths", "all_end"), [((3, 4), True), ((3, 90), False)])
+@pytest.mark.parametrize(("lengths", "all_end"), [((3, 8), True), ((3, 90), False)])
 async def test_a_pause_lets_replies_end_only_if_all_are_about_to(worker, monkeypatch, lengths, all_end):
     client, engine = worker
     step, may_go_on = engine.step, threading.Event()
@@ -89,6 +89,13 @@ async def test_a_pause_lets_replies_end_only_if_all_are_about_to(worker, monkeyp
         may_go_on.wait()
         time.sleep(0.02)
 
+    def take_commands_twice():
+        take_commands()
+        time.sleep(0.01)  # so that a pause asks more than once between two passes
+        take_commands()
+
+    take_commands = engine._take_commands
+    monkeypatch.setattr(engine, "_take_commands", take_commands_twice)
     monkeypatch.setattr(engine, "step", slow_step)
     await client.pause("keep")
     replies = [ask(client, max_tokens=length) for length in lengths]
