@@ -76,6 +76,10 @@ class PatchReceiver:
         self._staging.result()
         return Outcome(error=None, is_done=True)
 
+    @property
+    def are_in_place(self) -> bool:
+        return self._held is not None and not self._held.has_copies
+
     def apply(self, order_id: str, load: Load) -> StagedPatches:
         if not (self._held and self._staging and self._order and self._order.id == order_id):
             raise RuntimeError("these patches have not been staged")

@@ -107,6 +107,10 @@ class HeldVersion:
             whole = Summary.of(math.prod(shape) * dtype.itemsize, summary)
             self._tensors[name] = _HeldTensor(whole, parts[name], whole.checksum())
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def stage(self, patches: Patches, checksums: str = "") -> StagedPatches:
         """Works out the writes and the resulting checksums. It leaves the model alone.
 

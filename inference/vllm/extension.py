@@ -31,6 +31,7 @@ from vllm.model_executor.model_loader.reload.direct import mark_loaded
 from inference.protocol import BACKEND, Coverage, Outcome, RankFacts, Rendezvous
 from inference.transfer.load_check import Destination, Destinations, TensorSpec
 from inference.transfer.receiver import Receiver
+from inference.vllm.reloading import Reloads
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Extension:
         return _attempt(lambda: _receiver.patches.stage(order, _receiver.received, lambda: _own_model(self)))
 
     def paceline_apply_patches(self: Any, order_id: str) -> Outcome:
-        return _attempt(lambda: _update(self, order_id=order_id))
+        return _attempt(lambda: _apply_patches(self, order_id))
 
     def paceline_verify_patches(self) -> Outcome:
         return _attempt(_receiver.patches.verify)
@@ -106,6 +107,8 @@ class _Backend(WeightTransferEngine):
 
     init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
     outcome = Outcome(error=None, is_done=True)
+    is_in_place = False
+    """Whether the update that is about to start needs none of vLLM's loaders."""
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         parallel = self.parallel_config
@@ -116,7 +119,8 @@ class _Backend(WeightTransferEngine):
         self.outcome = _attempt(lambda: _receiver.join(rendezvous, rank, self.device))
 
     def start_weight_update(self) -> None:
-        start_reload(self.model)
+        is_in_place, self.is_in_place = self.is_in_place, False
+        self._reloads.start(is_in_place)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         if update_info.abandon:
@@ -131,6 +135,13 @@ class _Backend(WeightTransferEngine):
             )
         else:
             self.outcome = _attempt(lambda: _receiver.load_broadcast(self._locate, self.model.load_weights))
+
+    @functools.cached_property
+    def _reloads(self) -> Reloads:
+        model = self.model
+        return Reloads(
+            model, lambda: start_reload(model), lambda: finish_reload(model, self.model_config, self.device)
+        )
 
     @functools.cached_property
     def _parameter_names(self) -> list[str]:
@@ -159,7 +170,7 @@ class _Backend(WeightTransferEngine):
         }
 
     def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
+        self._reloads.finish()
 
     def shutdown(self) -> None:
         _receiver.leave()
@@ -198,6 +209,11 @@ def _load_files(worker: Any, folder: str) -> None:
         _receiver.load_files(folder, lambda specs: {}, worker.reload_weights, _is_quantized(worker))
         return
     _update(worker, folder=folder)
+
+
+def _apply_patches(worker: Any, order_id: str) -> None:
+    worker.weight_transfer_engine.is_in_place = _receiver.patches.are_in_place
+    _update(worker, order_id=order_id)
 
 
 def _update(worker: Any, **update_info: str) -> None:

@@ -17,6 +17,7 @@ from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.registry import register, registered
 from paceline._core.runfolder.versions import StoredVersions, remove_old_versions
 from tests.support.learners import one_rank
+from tests.support.requests import PROMPT
 from tests.support.runs import Run, wait_until
 from tests.support.samples import random_samples
 from tests.support.workers import serving
@@ -101,7 +102,7 @@ async def updating(versions, url, transport):
 
 
 async def assert_patches_equal_a_whole_load(versions, url, transport, lr):
-    """Goes by the engine's own checksums of its memory."""
+    """Goes by the engine's own checksums of its memory, and by logprobs, for what it derives from that."""
     versions.set_deltas(True)
     async with updating(versions, url, transport) as updater:
         client, seen = updater.worker.client, []
@@ -110,9 +111,11 @@ async def assert_patches_equal_a_whole_load(versions, url, transport, lr):
             await updater.update()
             seen.append(await client.checksums())
         assert versions.newest not in StoredVersions(versions.folder).wholes
+        logprobs = await client.prompt_logprobs(PROMPT)
         versions.add_whole()
         updater.worker.version = None
         await updater.update()
+        assert await client.prompt_logprobs(PROMPT) == logprobs
         assert seen[0] != seen[1] != seen[2] == await client.checksums()
     versions.set_deltas(False)
 

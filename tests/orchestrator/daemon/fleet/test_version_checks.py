@@ -228,6 +228,14 @@ async def test_vllm_trains_from_a_dequantized_copy(tmp_path, caplog):
     assert "could miss a tensor" not in caplog.text
 
 
+@pytest.mark.vllm
+async def test_patches_of_a_dense_model_leave_out_vllms_reload(tmp_path, tiny_model):
+    with started_vllm(tmp_path, tiny_model, "model.dtype=bfloat16") as url:
+        versions = versions_of(tiny_model, tmp_path / "run", "bfloat16")
+        await assert_patches_equal_a_whole_load(versions, url, "files", 1e-4)
+    assert "patches leave out vLLM's start and end" in (tmp_path / "worker.out").read_text()
+
+
 @pytest.fixture(
     scope="module",
     params=[
