@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 # Before torch loads: the tests' processes share the cores, and none may reach the network.
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -7,11 +8,17 @@ os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_ASSETS_CACHE"] = (ASSETS := tempfile.TemporaryDirectory()).name  # for merged adapters
 if not os.environ.get("TEST_ON_GPU"):  # all but the tests marked gpu expect float32 on a CPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["TEST_VLLM_FORKS"] = "1"
 
 import pytest
 
 from orchestrator.supervisor.forking.launcher import SERVER_VARIABLE
 from tests.support.fork_server import shared_server
+from tests.support.startup import sitecustomize
+
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")])
+)
 
 pytest_plugins = ["tests.support.order", "tests.support.skips"]
 
@@ -28,6 +35,7 @@ def way_of_starting(request):
     with pytest.MonkeyPatch.context() as patch:
         if test.get_closest_marker("cold"):
             patch.setenv(SERVER_VARIABLE, "off")
+            patch.delenv("TEST_VLLM_FORKS")
         elif test.get_closest_marker("own_fork_server"):
             patch.setenv(SERVER_VARIABLE, "")
         yield

@@ -83,6 +83,7 @@ def test_a_vllm_that_cannot_start_ends_the_run_with_its_error(tmp_path, tiny_mod
 
 
 @pytest.mark.vllm
+@pytest.mark.cold
 def test_a_run_starts_vllm_and_trains_by_files(tmp_path, tiny_model):
     train_exactly(tmp_path, tiny_model, "inference.engine=vllm")
 

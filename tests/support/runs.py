@@ -18,6 +18,8 @@ from tests.support.fork_server import shared_server
 
 ENVS = Path(__file__).with_name("envs.py")
 PACELINE = [sys.executable, "-P", "-m", "orchestrator.cli"]
+PATIENCE_S = 280
+"""Only a failing test waits this long. On a busy machine, one start of vLLM can take two minutes."""
 
 
 def paceline(*arguments, code=0, **options):
@@ -26,7 +28,7 @@ def paceline(*arguments, code=0, **options):
     return ended
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=PATIENCE_S):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -88,7 +90,7 @@ class Run:
     def output(self, command="run"):
         return (self.home / f"{command}.out").read_text()
 
-    def reach_step(self, step, seconds=120):
+    def reach_step(self, step, seconds=PATIENCE_S):
         last = self._started[-1]
         wait_until(lambda: current_status(self.folder).step >= step or last.poll() is not None, seconds)
         assert current_status(self.folder).step >= step

@@ -120,8 +120,8 @@ def test_rows_stay_while_they_are_read_and_new_ones_wait_behind_a_note(page, liv
     for resting_on in ("#groups", ".title"):
         page.pointer((resting_on, 0.5))
         wait_for_steps(page, 2)
+        eventually(lambda: re.fullmatch(r"Show \d+ new groups?", page.find("#news").text))
         assert place() == before
-        assert re.fullmatch(r"Show \d+ new groups", page.find("#news").text)
     assert page.js("String(getSelection())") == page.find(".title h2").text
     page.click("#news button")
     eventually(lambda: int(page.each(".row", "e.dataset.group")[0]) > int(before[0][0]))
