@@ -28,6 +28,7 @@ from paceline._core.models.wrappers import model_class, without_towers
 
 log = logging.getLogger(__name__)
 
+_DRAWS = (nn.init.normal_, nn.init.kaiming_uniform_, Tensor.normal_)
 _BIDIRECTIONAL: dict[str, tuple[object, ...]] = {
     "is_causal": (False,),
     "use_bidirectional_attention": (True, "all"),
@@ -170,9 +171,14 @@ def _meta_parameters() -> Iterator[None]:
 
 
 class _MetaMatrices(TorchFunctionMode):
-    """Keeps torch's own layers from allocating their weights at all. With huge pages, that is not free."""
+    """Keeps torch's own layers from allocating their weights, and from drawing values that have no place.
+
+    With huge pages an allocation is not free, and a draw on the meta device is slow Python.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DRAWS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
         is_from_a_layer = func is torch.empty and kwargs == {"device": None, "dtype": None}
         if is_from_a_layer and isinstance(args[0], tuple) and len(args[0]) == 2:
             return func(*args, device="meta")
