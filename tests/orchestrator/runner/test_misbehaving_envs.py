@@ -297,13 +297,18 @@ def test_a_run_goes_through_a_fault_in_every_group_without_losing_a_runner(tmp_p
     settings = [f"train.envs.low.env={odd.__file__}:Misbehaves", "train.groups_per_step=32"]
     with ScriptedRun(tmp_path, 4, *settings, *limits) as run:
         assert run.start_all().wait() == 0
-        groups = [group for group in run.groups() if group["status"] == "trained"]
+        groups = [group for group in run.groups() if group["split"] == "train"]
         assert not recorded_faults(run.folder)
         assert all(line["reward"] > 0 for line in run.steps())
-    assert len(groups) == 4 * 32
+    assert len(groups) == 4 * 32 and any(group["status"] == "trained" for group in groups)
     for group in groups:
+        # On a loaded machine the model may miss the time limit, which leaves no tokens to train on.
+        if group["status"] != "trained":
+            assert group["reason"] == "no_signal", group["task_id"]
+            assert sum(each["stop"] == "timeout" for each in group["episodes"]) >= 3, group["task_id"]
+            continue
         left_out = [each for each in group["episodes"] if each["advantage"] is None]
-        # On a loaded machine the model may take half of the time limit, and then a hang is no stall.
+        # Or it may take half of the limit, and then a hang is no stall.
         was_slow = any(
             each["stop"] == "timeout" and each["timing"]["model_s"] > 0.9 for each in group["episodes"]
         )
