@@ -106,9 +106,10 @@ class _Backend(WeightTransferEngine):
     """
 
     init_info_cls, update_info_cls = _InitInfo, _UpdateInfo
+    supports_draft_weight_update = False
     outcome = Outcome(error=None, is_done=True)
     is_in_place = False
-    """Whether the update that is about to start needs none of vLLM's loaders."""
+    """Whether the update under way needs none of vLLM's loaders."""
 
     def init_transfer_engine(self, init_info: _InitInfo) -> None:
         parallel = self.parallel_config
@@ -119,8 +120,7 @@ class _Backend(WeightTransferEngine):
         self.outcome = _attempt(lambda: _receiver.join(rendezvous, rank, self.device))
 
     def start_weight_update(self) -> None:
-        is_in_place, self.is_in_place = self.is_in_place, False
-        self._reloads.start(is_in_place)
+        self._reloads.start(self.is_in_place)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         if update_info.abandon:
@@ -212,8 +212,12 @@ def _load_files(worker: Any, folder: str) -> None:
 
 
 def _apply_patches(worker: Any, order_id: str) -> None:
-    worker.weight_transfer_engine.is_in_place = _receiver.patches.are_in_place
-    _update(worker, order_id=order_id)
+    backend = worker.weight_transfer_engine
+    backend.is_in_place = _receiver.patches.are_in_place
+    try:
+        _update(worker, order_id=order_id)
+    finally:
+        backend.is_in_place = False
 
 
 def _update(worker: Any, **update_info: str) -> None:

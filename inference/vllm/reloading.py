@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 log = logging.getLogger(f"vllm.{__name__}")  # vLLM shows only its own loggers' notes
@@ -55,20 +56,27 @@ class _Watch(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self._model, self._before = model, list(_state(model))
-        self._storages = {each.untyped_storage().data_ptr() for each in model.parameters()}
+        self._storages = set(map(_storage, model.parameters()))
         self._has_computed = False
 
     def saw_work(self) -> bool:
         return self._has_computed or self._before != list(_state(self._model))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view or self._sets_a_constant(func, args)):
+        result = func(*args, **kwargs or {})
+        # `to` and `reshape` count as views, but may copy.
+        is_view = func.is_view and isinstance(result, Tensor) and _storage(result) == _storage(args[0])
+        if not (is_view or self._sets_a_constant(func, args)):
             self._has_computed = True
-        return func(*args, **kwargs or {})
+        return result
 
     def _sets_a_constant(self, func: Any, args: Any) -> bool:
         """Attention layers reset their scales to 1."""
-        return func in _FILLS and args[0].untyped_storage().data_ptr() not in self._storages
+        return func in _FILLS and _storage(args[0]) not in self._storages
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _state(model: torch.nn.Module) -> Iterator[object]:

@@ -38,6 +38,7 @@ def test_patches_leave_out_what_does_nothing_and_whole_loads_never_do():
 WORK = {
     "renews a derived tensor": lambda linear: linear.derived.copy_(linear.weight.t()),
     "makes a derived tensor": lambda linear: setattr(linear, "derived", linear.weight * 2),
+    "converts a weight": torch.inference_mode()(lambda linear: linear.weight.double()),
     "takes one from a kernel's library": lambda linear: linear.derived.copy_(torch.tensor(3.0)),
     "reads a value": lambda linear: linear.weight[0, 0].item(),
     "erases padding": lambda linear: linear.weight[3:].zero_(),

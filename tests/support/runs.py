@@ -18,8 +18,8 @@ from tests.support.fork_server import shared_server
 
 ENVS = Path(__file__).with_name("envs.py")
 PACELINE = [sys.executable, "-P", "-m", "orchestrator.cli"]
-PATIENCE_S = 280
-"""Only a failing test waits this long. On a busy machine, one start of vLLM can take two minutes."""
+_START_S = 280
+"""On a busy machine, vLLM alone can take two minutes to start."""
 
 
 def paceline(*arguments, code=0, **options):
@@ -28,7 +28,7 @@ def paceline(*arguments, code=0, **options):
     return ended
 
 
-def wait_until(condition, seconds=PATIENCE_S):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -90,9 +90,15 @@ class Run:
     def output(self, command="run"):
         return (self.home / f"{command}.out").read_text()
 
-    def reach_step(self, step, seconds=PATIENCE_S):
+    def reach_step(self, step, seconds=120):
+        """The time to the first step does not count."""
         last = self._started[-1]
-        wait_until(lambda: current_status(self.folder).step >= step or last.poll() is not None, seconds)
+
+        def has_reached(goal):
+            return current_status(self.folder).step >= goal or last.poll() is not None
+
+        wait_until(lambda: has_reached(min(step, 1)), max(seconds, _START_S))
+        wait_until(lambda: has_reached(step), seconds)
         assert current_status(self.folder).step >= step
 
     def pids(self, role):

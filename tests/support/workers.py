@@ -73,7 +73,7 @@ class ScriptedWorker:
         return web.json_response({"request_id": "scripted", "choices": [choice], "usage": usage})
 
 
-async def eventually(condition, seconds=60):
+async def eventually(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)

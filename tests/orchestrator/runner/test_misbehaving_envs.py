@@ -300,7 +300,8 @@ def test_a_run_goes_through_a_fault_in_every_group_without_losing_a_runner(tmp_p
         groups = [group for group in run.groups() if group["split"] == "train"]
         assert not recorded_faults(run.folder)
         assert all(line["reward"] > 0 for line in run.steps())
-    assert len(groups) == 4 * 32 and any(group["status"] == "trained" for group in groups)
+    assert len(groups) == 4 * 32
+    assert sum(group["status"] == "trained" for group in groups) > len(groups) / 2
     for group in groups:
         # On a loaded machine the model may miss the time limit, which leaves no tokens to train on.
         if group["status"] != "trained":

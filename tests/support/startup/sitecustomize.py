@@ -1,4 +1,4 @@
-"""Every Python process of a test starts with this. Most of them do little but import large libraries."""
+"""The tests' Python processes start with this. Most of them do little but import large libraries."""
 
 import gc
 

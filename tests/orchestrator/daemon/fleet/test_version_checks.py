@@ -309,6 +309,7 @@ async def test_patches_reach_a_vllm_whose_ranks_each_have_some_experts(tmp_path)
         await assert_patches_equal_a_whole_load(
             versions_of(model, tmp_path / "run", "float32"), url, "files", 1e-9
         )
+    assert (tmp_path / "worker.out").read_text().count("patches need vLLM's start and end") == 2
 
 
 @pytest.mark.vllm
