@@ -114,7 +114,8 @@ def test_a_job_requeues_itself_before_its_time_limit_unless_it_gets_nowhere(slur
         """So that the time to save comes when the test is ready, however slow the machine."""
         slurm.call("scontrol", "update", f"JobId={job.id}", f"TimeLimit={minutes}")
 
-    with Job(slurm, tmp_path, tiny_model, "slurm.time=1:00:00", "slurm.save_s=600") as job:
+    # An eval of step 2 that the first start left unfinished would count as the second one's progress.
+    with Job(slurm, tmp_path, tiny_model, "slurm.time=1:00:00", "slurm.save_s=600", "eval.every=0") as job:
         job.submit()
         job.reach_gate()
         limit_to(minutes=10)
