@@ -8,7 +8,7 @@ os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
 os.environ["HF_ASSETS_CACHE"] = (ASSETS := tempfile.TemporaryDirectory()).name  # for merged adapters
 if not os.environ.get("TEST_ON_GPU"):  # all but the tests marked gpu expect float32 on a CPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["TEST_VLLM_FORKS"] = "1"
+os.environ["TEST_VLLM_THRIFT"] = "1"  # see vllm_cpu_thrift.py
 
 import pytest
 
@@ -35,7 +35,7 @@ def way_of_starting(request):
     with pytest.MonkeyPatch.context() as patch:
         if test.get_closest_marker("cold"):
             patch.setenv(SERVER_VARIABLE, "off")
-            patch.delenv("TEST_VLLM_FORKS")
+            patch.delenv("TEST_VLLM_THRIFT")
         elif test.get_closest_marker("own_fork_server"):
             patch.setenv(SERVER_VARIABLE, "")
         yield

@@ -13,6 +13,7 @@ import types
 import torch
 import torch.nn.functional as F
 import vllm_cpu_mixers
+import vllm_cpu_thrift
 
 
 def rows(slots, starts):
@@ -164,17 +165,6 @@ def do_without_torchvision():
     sys.modules[name].functional = types.SimpleNamespace(InterpolationMode=None)
 
 
-def fork_instead_of_spawning(platform):
-    """On a CPU vLLM always spawns its engine and workers, and each then imports everything again."""
-    check = platform.check_and_update_config
-
-    def check_and_fork(_, config):
-        check(config)
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-
-    platform.check_and_update_config = classmethod(check_and_fork)
-
-
 def install():
     do_without_torchvision()
     from vllm import _cpu_ops
@@ -184,8 +174,6 @@ def install():
 
     # On x86 vLLM insists on triton-cpu; any other architecture gets its Triton-free runner.
     CpuPlatform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)
-    if os.environ.get("TEST_VLLM_FORKS"):
-        fork_instead_of_spawning(CpuPlatform)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     for name, kernel in list(globals().items()):
         if name.endswith("_cpu"):
@@ -197,3 +185,5 @@ def install():
     _cpu_ops.cpu_fused_moe = run_experts
     _cpu_ops.cpu_prepack_moe_weight = pack_experts
     vllm_cpu_mixers.install()
+    if os.environ.get("TEST_VLLM_THRIFT"):
+        vllm_cpu_thrift.install()

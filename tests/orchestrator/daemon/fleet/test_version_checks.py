@@ -219,20 +219,14 @@ async def test_a_worker_with_quantized_layers_is_refused_for_training_only(tmp_p
 
 
 @pytest.mark.vllm
-async def test_vllm_trains_from_a_dequantized_copy(tmp_path, caplog):
+async def test_vllm_trains_from_a_dequantized_copy_whose_patches_need_no_reload(tmp_path, caplog):
     model = quantized_model(tmp_path / "model")
     with started_vllm(tmp_path, model, "model.dtype=float32") as url:
         versions = versions_of(model, tmp_path / "run", "float32")
         for transport in ("files", "broadcast"):
             await assert_trains_and_goes_back(versions, url, transport)
+        await assert_patches_equal_a_whole_load(versions, url, "files", 1e-9)
     assert "could miss a tensor" not in caplog.text
-
-
-@pytest.mark.vllm
-async def test_patches_of_a_dense_model_leave_out_vllms_reload(tmp_path, tiny_model):
-    with started_vllm(tmp_path, tiny_model, "model.dtype=bfloat16") as url:
-        versions = versions_of(tiny_model, tmp_path / "run", "bfloat16")
-        await assert_patches_equal_a_whole_load(versions, url, "files", 1e-4)
     assert "patches leave out vLLM's start and end" in (tmp_path / "worker.out").read_text()
 
 
