@@ -1,7 +1,7 @@
 """vLLM's start and end of a reload, which a patch leaves out where they are seen to do nothing.
 
-They lay weights out for the kernels, and renew the tensors that are derived from weights. Most unquantized
-models have neither, and then they only walk over all modules, which takes longer than writing a patch.
+They lay weights out for the kernels, and renew the tensors that are derived from weights. A plain dense
+model has neither, and then they only walk over all modules, which takes longer than writing a patch.
 """
 
 import contextlib
