@@ -1,5 +1,6 @@
 """A scheduler takes one of the trainer's nodes away, and gives it back."""
 
+import psutil
 import pytest
 
 from inference.vllm.server import reserved_port
@@ -9,6 +10,11 @@ from paceline._core.runfolder.versions import newest_checkpoint
 from tests.support.runs import Run, paceline, wait_until
 
 
+def torchrun_of(supervisor):
+    children = psutil.Process(supervisor.pid).children()
+    return next(each for each in children if "torch.distributed.run" in each.cmdline())
+
+
 @pytest.mark.slow
 def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its_return(tmp_path, tiny_model):
     with reserved_port("127.0.0.1", 0) as port:
@@ -16,7 +22,7 @@ def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its
         settings += ["run.steps=999", "trainer.checkpoint_every=999", "eval.every=0"]
         with Run(tmp_path, tiny_model, *settings, "train.envs.low.args.think_s=0.3") as run:
             second, first = run.start("--node=1", command="trainer"), run.start()
-            run.reach_step(2, seconds=240)
+            run.reach_step(2)
             paceline("pause", run.folder.path)
             step = current_status(run.folder).step
             second.terminate()
@@ -27,6 +33,9 @@ def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its
             second = run.start("--node=1", command="trainer")
             wait_until(lambda: current_status(run.folder).step > step, seconds=240)
             assert f"loaded the checkpoint of step {step}" in run.output("trainer")
-            paceline("stop", run.folder.path)
-            assert (first.wait(), second.wait()) == (0, 0)
+            # As if it were ended just before its exit barrier, in which the first node's would wait 300 s.
+            torchrun_of(second).suspend()
+            paceline("stop", run.folder.path, timeout=120)
+            assert (first.wait(60), second.wait(60)) == (0, 0)
+            assert "did not save" not in run.output()
             assert newest_checkpoint(run.folder) > step
