@@ -1,5 +1,6 @@
 """The commands. Exit codes: 0 when done or stopped, 1 when a run fails, 2 for bad input."""
 
+import gc
 import io
 import os
 import sys
@@ -245,3 +246,5 @@ def main() -> None:
     except (FatalError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would search every module for garbage as it exits
