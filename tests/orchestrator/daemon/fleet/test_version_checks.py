@@ -295,6 +295,7 @@ async def test_patches_give_vllm_the_bits_of_a_whole_load(vllm, transport, caplo
 
 
 @pytest.mark.vllm
+@pytest.mark.cold
 async def test_patches_reach_a_vllm_whose_ranks_each_have_some_experts(tmp_path):
     model = save_tiny_model(tmp_path / "model", kind="qwen3_moe", num_experts=4, **EXPERTS)
     settings = 'inference.vllm={tensor_parallel=2, args=["--enable-expert-parallel"]}'
