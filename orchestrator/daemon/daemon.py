@@ -67,6 +67,8 @@ class Daemon:
         self._store = RunStore(folder)
         self._cleanup = BackgroundJob()  # a large version may take minutes to delete
         self._pruner, self._pruning_delay = Pruner(config, folder), PruningDelay(time.monotonic)
+        self._spared: set[int] = set()
+        """The old versions that workers were loading at the last pruning."""
         self._metrics = MetricsExporter(config, folder, lambda: self._fleet.workers)
         self._trackers = TrackerPool(config, config_file)
         self._fleet: Fleet = Fleet(
@@ -196,7 +198,8 @@ class Daemon:
             self._health.note_progress()
         await self._publish_status()
         has_moved_on = not before or (before.version, before.leases) != (plan.version, plan.leases)
-        is_due = self._pruning_delay.is_over(has_moved_on, groups_started=bool(plan.start))
+        is_released = bool(self._spared - self._fleet.versions_in_use)
+        is_due = self._pruning_delay.is_over(has_moved_on or is_released, groups_started=bool(plan.start))
         if is_due or plan.done or self._is_stopping:
             self._start_pruning()
         if has_moved_on:
@@ -207,7 +210,8 @@ class Daemon:
         if (plan := self._plan) and self._config.train.envs:  # an eval alone knows nothing of leases
             self._cleanup.raise_if_failed()
             held = set() if plan.done else self._fleet.versions_held
-            in_use = set(self._fleet.versions_in_use)
+            in_use = self._fleet.versions_in_use
+            self._spared = in_use - {plan.version}
             self._cleanup.start(self._pruner.prune, plan.version, plan.leases, in_use, held)
 
     async def _remove_old_arrays(self) -> None:

@@ -79,6 +79,7 @@ class Worker:
             case "update_weight_version":
                 self.label = body["new_version"]
             case "collective_rpc" if body["method"] == "reload_weights":
+                await asyncio.sleep(self.options.load_s)
                 self.weights = body["kwargs"]["weights_path"]
             case "collective_rpc":  # as a vLLM without our extension
                 raise web.HTTPInternalServerError
@@ -142,6 +143,7 @@ def main():
     parser.add_argument("run_dir")
     parser.add_argument("--seconds", type=float, default=0.0, help="per reply, or per step")
     parser.add_argument("--tokens", type=int, default=8, help="per reply")
+    parser.add_argument("--load-s", type=float, default=0.0, help="per version")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--steps", type=int, default=10**9)
     parser.add_argument("--silence-s", type=float, default=120)
