@@ -54,7 +54,7 @@ async def _serve(folder):
 
     model = folder.identity().model
     tokenizer = Tokenizer.from_file(str(Path(model) / "tokenizer.json"))
-    worker = Worker(argparse.Namespace(seconds=0, tokens=8), model)
+    worker = Worker(argparse.Namespace(seconds=0, tokens=8, load_s=0), model)
 
     async def generate(http):
         request, reply = worker.decode(await http.read()), json.loads((await worker.generate(http)).body)
