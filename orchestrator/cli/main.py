@@ -56,6 +56,7 @@ def run(
     for line in lines:
         print(line, flush=True)
     run_all(config)
+    gc.freeze()  # spares a slow collection at exit; no user's code has run in this process
 
 
 @app.command("eval")
@@ -246,5 +247,3 @@ def main() -> None:
     except (FatalError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
-    finally:
-        gc.freeze()  # or Python would search every module for garbage as it exits
