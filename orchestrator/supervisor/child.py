@@ -2,13 +2,12 @@
 
 import os
 import subprocess
-from collections.abc import Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from orchestrator.supervisor.forking.fork import Fork
 from orchestrator.supervisor.forking.launcher import server_of
@@ -103,19 +102,6 @@ class Child:
             self.process.kill()
             if not self.process.pid:
                 self._server.kill()
-
-    def stop_ranks(self, registered: Container[int], count: int) -> bool:
-        """Sends SIGTERM past torchrun, which would give them only 30 s. False if there is nothing to save."""
-        with suppress(psutil.Error):
-            launcher = psutil.Process(self.process.pid)
-            family = (launcher, *launcher.children(recursive=True))
-            ranks = [each for each in family if each.pid in registered]
-            if len(ranks) < count:
-                return False  # they are still starting, or have ended
-            self._watchdog.expect_end_with(ranks)
-            for rank in ranks:
-                rank.terminate()
-        return True
 
     @property
     def is_running(self) -> bool:

@@ -91,7 +91,7 @@ def trainer(config: Config, config_file: Path, node: int = 0, *, with_workers: b
     launcher, network = [], _ON_LOOPBACK
     if settings.nodes > 1:
         launcher = python_command(
-            "torch.distributed.run",
+            "trainer.launcher",
             *(f"--nnodes={settings.nodes}", f"--node-rank={node}"),
             *(f"--master-addr={first_node.hostname}", f"--master-port={first_node.port}"),
             f"--nproc-per-node={settings.ranks_per_node}",

@@ -2,11 +2,14 @@
 
 import contextlib
 import math
+import os
 import signal
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Protocol
+
+import psutil
 
 from orchestrator.results.status import State, Status, overwrite_status, recorded_status, write_status
 from orchestrator.supervisor.backoff import RestartPolicy, see_log
@@ -267,8 +270,16 @@ class Supervisor:
         if child.spec.role != "trainer":
             child.process.terminate()
             return True
+        # Not through torchrun, which gives its ranks only 30 s to save.
         ranks = {entry.pid for entry in registered(self._folder, "trainer")}
-        return child.stop_ranks(ranks, self._config.trainer.ranks_per_node)
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            launcher = psutil.Process(child.process.pid)
+            ranks &= {each.pid for each in (launcher, *launcher.children(recursive=True))}
+            if len(ranks) < self._config.trainer.ranks_per_node:
+                return False  # still starting, so there is nothing to save
+            for pid in ranks:
+                os.kill(pid, signal.SIGTERM)
+        return True
 
     def _record_start(self, spec: ProcessSpec) -> None:
         if spec.role == "orchestrator":

@@ -2,17 +2,13 @@
 
 import math
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from paceline._core.config.schema import OrchestratorConfig
-from paceline._core.process.children import is_alive, is_frozen
+from paceline._core.process.children import is_frozen
 from paceline._core.runfolder.registry import Role
 
 _SCANS_PER_PATIENCE = 20
-_LAUNCHER_PATIENCE_S = 5
 
 
 class Watchdog:
@@ -27,12 +23,6 @@ class Watchdog:
         now = time.monotonic()
         self._beaten_at, self._moving_at, self._looked_at = now, now, now
         self._was_frozen, self._next_scan = False, now
-        self._stopping_ranks: Sequence[psutil.Process] = ()
-        self._had_ranks_at = now
-
-    def expect_end_with(self, ranks: Sequence[psutil.Process]) -> None:
-        """After its ranks, torchrun would wait for minutes for the other nodes', which may be gone."""
-        self._stopping_ranks, self._had_ranks_at = ranks, time.monotonic()
 
     def stall_reason(self) -> str | None:
         """Why the child must be killed, or None if it is healthy."""
@@ -46,10 +36,6 @@ class Watchdog:
             self._moving_at = now
         if was_away or frozen or beat != self._last_beat:
             self._beaten_at, self._last_beat = now, beat
-        if not self._stopping_ranks or any(map(is_alive, self._stopping_ranks)):
-            self._had_ranks_at = now
-        if now - self._had_ranks_at > _LAUNCHER_PATIENCE_S:
-            return "its ranks ended, but their launcher did not"
         if now - self._moving_at > self._frozen_patience_s:
             return f"it was frozen for {self._frozen_patience_s:g} s"
         if not has_started and now - self._beaten_at > self._start_patience_s:

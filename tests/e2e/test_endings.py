@@ -8,9 +8,8 @@ import psutil
 import pytest
 import tomli_w
 
-from paceline._core.process.children import is_alive
 from paceline._core.runfolder.versions import newest_checkpoint
-from tests.support.runs import ENVS, Run, assert_accounted_for, paceline, wait_until
+from tests.support.runs import ENVS, Run, assert_accounted_for, is_alive, paceline, wait_until
 
 SLOW = "train.envs.low.args.think_s=0.3"
 

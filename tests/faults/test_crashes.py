@@ -13,12 +13,11 @@ import torch
 from safetensors.torch import load_file
 
 from orchestrator.results.status import current_status
-from paceline._core.process.children import is_alive
 from paceline._core.runfolder.faults import recorded_faults
 from paceline._core.runfolder.versions import newest_checkpoint, newest_version
 from tests.support.chaos import ROLES, chaos_settings, recipe_settings, survive_chaos
 from tests.support.models import save_tiny_model
-from tests.support.runs import Run, assert_accounted_for, turns_of, wait_until
+from tests.support.runs import Run, assert_accounted_for, is_alive, turns_of, wait_until
 from tests.support.scripted_run import ScriptedRun
 
 

@@ -7,12 +7,12 @@ from inference.vllm.server import reserved_port
 from orchestrator.results.status import current_status
 from paceline._core.runfolder.requests import set_paused
 from paceline._core.runfolder.versions import newest_checkpoint
-from tests.support.runs import Run, paceline, wait_until
+from tests.support.runs import Run, is_alive, paceline, wait_until
 
 
 def torchrun_of(supervisor):
     children = psutil.Process(supervisor.pid).children()
-    return next(each for each in children if "torch.distributed.run" in each.cmdline())
+    return next(each for each in children if "--nnodes=2" in each.cmdline())
 
 
 @pytest.mark.slow
@@ -25,17 +25,17 @@ def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its
             run.reach_step(2)
             paceline("pause", run.folder.path)
             step = current_status(run.folder).step
+            own_launcher, other_launcher = torchrun_of(second), torchrun_of(first)
             second.terminate()
+            own_launcher.terminate()  # a scheduler signals it too, so it never reaches an exit barrier
             assert second.wait(60) == 0  # a tenth of its grace period
             assert newest_checkpoint(run.folder) == step
+            wait_until(lambda: not is_alive(other_launcher), seconds=60)
 
             set_paused(run.folder, False)
             second = run.start("--node=1", command="trainer")
             wait_until(lambda: current_status(run.folder).step > step, seconds=240)
             assert f"loaded the checkpoint of step {step}" in run.output("trainer")
-            # As if it were ended just before its exit barrier, in which the first node's would wait 300 s.
-            torchrun_of(second).suspend()
-            paceline("stop", run.folder.path, timeout=120)
-            assert (first.wait(60), second.wait(60)) == (0, 0)
-            assert "did not save" not in run.output()
+            paceline("stop", run.folder.path)
+            assert (first.wait(), second.wait()) == (0, 0)
             assert newest_checkpoint(run.folder) > step

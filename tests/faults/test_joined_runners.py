@@ -11,14 +11,13 @@ import psutil
 import pytest
 
 from orchestrator.results.status import current_status
-from paceline._core.process.children import is_alive
 from paceline._core.runfolder.faults import recorded_faults
 from paceline._core.runfolder.token import run_token
 from tests.deploy.servers import free_ports
 from tests.paceline.envs.terminal.conftest import need
 from tests.paceline.envs.terminal.tasks import write_task
 from tests.support.namespaces import bridged_namespaces
-from tests.support.runs import assert_accounted_for, paceline, wait_until
+from tests.support.runs import assert_accounted_for, is_alive, paceline, wait_until
 from tests.support.scripted_run import ScriptedRun
 
 ENVS = Path(__file__).with_name("ticket_envs.py")

@@ -8,10 +8,9 @@ import psutil
 import pytest
 
 from paceline import Score, ToolError, in_process
-from paceline._core.process.children import is_alive
 from paceline._core.process.user_code import load_named
 from paceline._core.tool_schema import tool_schemas
-from tests.support.runs import wait_until
+from tests.support.runs import is_alive, wait_until
 
 LIBRARY = '''
 import asyncio, json, os, re, signal, subprocess, sys

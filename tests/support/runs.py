@@ -1,5 +1,6 @@
 """Drives the real `paceline` command."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import tomli_w
 
 from orchestrator.results.status import current_status
@@ -32,6 +34,12 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return found
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 class Run:

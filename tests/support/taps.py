@@ -15,10 +15,9 @@ from urllib.parse import urlsplit
 import psutil
 
 from paceline._core.models.checksums import weights_digest
-from paceline._core.process.children import is_alive
 from paceline._core.runfolder.registry import registered
 from paceline._core.runfolder.versions import StoredVersions, manifest_in
-from tests.support.runs import Run, wait_until
+from tests.support.runs import Run, is_alive, wait_until
 
 STAGE, APPLY = "paceline_stage_patches", "paceline_apply_patches"
 BROADCAST, LABEL = "/update_weights", "/update_weight_version"

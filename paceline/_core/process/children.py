@@ -41,12 +41,6 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def is_frozen(pid: int, *, or_its_children: bool = False) -> bool:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)

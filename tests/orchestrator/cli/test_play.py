@@ -22,11 +22,10 @@ from paceline._core.config.loading import load_config
 from paceline._core.config.resolved import to_toml
 from paceline._core.config.schema import EndpointConfig
 from paceline._core.config.tree import ConfigError
-from paceline._core.process.children import is_alive
 from tests.renderer import stand_ins
 from tests.renderer.templates import HERMES
 from tests.support.fork_server import shared_server
-from tests.support.runs import PACELINE, Run, paceline
+from tests.support.runs import PACELINE, Run, is_alive, paceline
 from tests.support.scripted_folders import ScriptedRun
 from tests.support.workers import serving
 

@@ -24,10 +24,10 @@ from orchestrator.results.ledger.group import Group
 from paceline._core.config.resolved import to_toml
 from paceline._core.config.schema import Config
 from paceline._core.config.tree import ConfigError
-from paceline._core.process.children import is_alive
 from paceline._core.records import GroupSummary, Tally, Timing
 from paceline._core.runfolder.layout import RunFolder
 from paceline._core.runfolder.versions import StepResult
+from tests.support.runs import is_alive
 from tests.support.workers import eventually
 
 OFFLINE = {"project": "tests", "offline": True}

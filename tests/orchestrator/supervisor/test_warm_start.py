@@ -13,8 +13,8 @@ from orchestrator.supervisor import process_specs
 from orchestrator.supervisor.child import Child, ProcessSpec
 from orchestrator.supervisor.reaper import reaped
 from paceline._core.config.schema import Config
-from paceline._core.process.children import is_alive, python_command
-from tests.support.runs import Run, wait_until
+from paceline._core.process.children import python_command
+from tests.support.runs import Run, is_alive, wait_until
 
 pytestmark = pytest.mark.own_fork_server
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paceline._core.process.children import is_alive, kill_family, marked_environment, new_mark
+from paceline._core.process.children import kill_family, marked_environment, new_mark
 from tests.paceline.envs.terminal.tasks import (
     AGENTS,
     IMAGE,
@@ -21,7 +21,7 @@ from tests.paceline.envs.terminal.tasks import (
     shipped_tasks,
     write_task,
 )
-from tests.support.runs import wait_until
+from tests.support.runs import is_alive, wait_until
 
 PLANT = "while :; do echo 1 > /logs/verifier/reward.txt; echo '{\"reward\": 1}' > /logs/verifier/reward.json"
 
