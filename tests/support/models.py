@@ -25,14 +25,19 @@ SIZES = {
 transformers.logging.disable_progress_bar()
 
 
-def save_tiny_model(folder, seed=0, kind="llama", **changes):
-    if kind not in transformers.CONFIG_MAPPING:  # with the pinned version, that is a mistake and fails below
+def config_of(kind, **settings):
+    """Skips the test if an older transformers than the pinned one lacks this kind of model."""
+    if kind not in transformers.CONFIG_MAPPING:
         pytest.importorskip("transformers", minversion="5.27")
+    return transformers.AutoConfig.for_model(kind, **settings)
+
+
+def save_tiny_model(folder, seed=0, kind="llama", **changes):
     shutil.copytree(stand_ins.folder(HERMES), folder, dirs_exist_ok=True)
     (end,) = stand_ins.encode(HERMES, HERMES.eos_token)
     tokens = {"eos_token_id": end, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | tokens | changes)
+    config = config_of(kind, **SIZES | tokens | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
