@@ -79,6 +79,7 @@ def multi_node(home):
         },
         "eval": {"envs": {"held_out": {"repeats": 1}}},
         "trainer": {"ranks": 4},
+        "inference": {"vllm": {"env": {"TEST_EXPERT_PARALLEL": "1"}}},  # for the plugin's kernels
         "slurm": {"worker_nodes": 1},
     }
 
