@@ -16,7 +16,10 @@ def torchrun_of(supervisor):
 
 
 @pytest.mark.slow
-def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its_return(tmp_path, tiny_model):
+@pytest.mark.parametrize("signals_torchrun", [False, True], ids=["supervisor", "torchrun too"])
+def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its_return(
+    tmp_path, tiny_model, signals_torchrun
+):
     with reserved_port("127.0.0.1", 0) as port:
         settings = ["trainer.ranks=2", "trainer.nodes=2", f"trainer.address=127.0.0.1:{port}"]
         settings += ["run.steps=999", "trainer.checkpoint_every=999", "eval.every=0"]
@@ -27,7 +30,8 @@ def test_an_evicted_second_node_saves_even_while_idle_and_the_run_goes_on_at_its
             step = current_status(run.folder).step
             own_launcher, other_launcher = torchrun_of(second), torchrun_of(first)
             second.terminate()
-            own_launcher.terminate()  # a scheduler signals it too, so it never reaches an exit barrier
+            if signals_torchrun:  # it then never reaches an exit barrier
+                own_launcher.terminate()
             assert second.wait(60) == 0  # a tenth of its grace period
             assert newest_checkpoint(run.folder) == step
             wait_until(lambda: not is_alive(other_launcher), seconds=60)
