@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from tests.renderer import stand_ins
 from tests.renderer.templates import HERMES
 from tests.support.checkpoints import edit_json, edit_tensors, with_mxfp4_experts
-from tests.support.models import SIZES, VOCABULARY, config_of
+from tests.support.models import SIZES, VOCABULARY, model_config
 from tests.support.tiktoken_files import convert_to_tiktoken
 
 
@@ -267,7 +267,7 @@ def save_family(folder, name, seed=0, **changes):
         for file in ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"):
             (folder / file).write_text(json.dumps({"patch_size": 4}))
     torch.manual_seed(seed)
-    model = auto.from_config(config_of(name, **json.loads(json.dumps(settings))))
+    model = auto.from_config(model_config(name, **json.loads(json.dumps(settings))))
     randomize_constants(model)
     model.save_pretrained(folder, save_original_format=not family.fused_experts)
     for step in family.steps:

@@ -25,7 +25,7 @@ SIZES = {
 transformers.logging.disable_progress_bar()
 
 
-def config_of(kind, **settings):
+def model_config(kind, **settings):
     """Skips the test if an older transformers than the pinned one lacks this kind of model."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.importorskip("transformers", minversion="5.27")
@@ -37,7 +37,7 @@ def save_tiny_model(folder, seed=0, kind="llama", **changes):
     (end,) = stand_ins.encode(HERMES, HERMES.eos_token)
     tokens = {"eos_token_id": end, "bos_token_id": None, "pad_token_id": None}
     torch.manual_seed(seed)
-    config = config_of(kind, **SIZES | tokens | changes)
+    config = model_config(kind, **SIZES | tokens | changes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
