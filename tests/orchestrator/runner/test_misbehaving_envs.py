@@ -303,15 +303,16 @@ def test_a_run_goes_through_a_fault_in_every_group_without_losing_a_runner(tmp_p
     assert len(groups) == 4 * 32
     assert sum(group["status"] == "trained" for group in groups) > len(groups) / 2
     for group in groups:
-        # On a loaded machine the model may miss the time limit, which leaves no tokens to train on.
-        if group["status"] != "trained":
-            assert group["reason"] == "no_signal", group["task_id"]
-            assert sum(each["stop"] == "timeout" for each in group["episodes"]) >= 3, group["task_id"]
-            continue
-        left_out = [each for each in group["episodes"] if each["advantage"] is None]
-        # Or it may take half of the limit, and then a hang is no stall.
-        was_slow = any(
-            each["stop"] == "timeout" and each["timing"]["model_s"] > 0.9 for each in group["episodes"]
-        )
-        assert len(left_out) == 1 or (was_slow and not left_out), group["task_id"]
-        assert all(each["reward"] in (None, 0) for each in left_out), group["task_id"]
+        faulty, *sound = sorted(group["episodes"], key=lambda each: each["reward"] or 0)
+        assert not faulty["reward"] and all(each["reward"] for each in sound), group
+        # On a busy machine a reply can miss the limit, which leaves no tokens to train on.
+        # It can also take half of the limit, and then a hang after it is no stall.
+        usable = [each for each in sound if each["turns"]]
+        if faulty["stop"] == "timeout" and faulty["turns"] and not faulty["stalled"]:
+            assert faulty["timing"]["model_s"] > 0.9, group
+            usable.insert(0, faulty)
+        trained = [each for each in (faulty, *sound) if each["advantage"] is not None]
+        if len(usable) > 1:
+            assert (group["status"], trained) == ("trained", usable), group
+        else:
+            assert (group["reason"], trained) == ("no_signal", []), group
