@@ -91,7 +91,7 @@ async def test_a_crash_or_a_hang_costs_one_call_and_leaves_no_process(library, t
         await hasty("hang", str(tmp_path / "pids"))
     assert_ended(tmp_path / "pids")
     os.kill(idle := await hasty("pid"), signal.SIGKILL)
-    wait_until(lambda: not is_running(idle))
+    os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)  # it shows as a zombie before its last thread ends
     assert await hasty("pid") != idle
 
 
