@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -27,6 +28,13 @@ pytest_plugins = ["tests.support.order", "tests.support.skips"]
 def sharing_a_fork_server():
     with shared_server:
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Looking through all that was imported takes over half a second, which outlasts tests' time limits."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
