@@ -38,8 +38,9 @@ class Remote(Env):
     async def start(self):
         call_service("start")
     async def score(self, episode):
-        call_service("score")
         return random.random()
+    async def score_group(self, episodes):
+        call_service("score")  # once a group: one that loses only some episodes trains without them
 """
 ROLE = """
 import ctypes, os, resource
