@@ -7,12 +7,13 @@ from torch import nn
 from paceline._core.models import few_rows
 
 
-@pytest.mark.parametrize("cpu", ["AVX512", "AVX2"])
-@pytest.mark.parametrize("rows", [1, 4, 15, 16, 17, 48, 49])
-@pytest.mark.parametrize(("outputs", "bias"), [(96, False), (64, True), (50, True)])
+@pytest.mark.parametrize(("cpu", "threads"), [("AVX512", 1), ("AVX2", 1), ("AVX2", 2)])
+@pytest.mark.parametrize("rows", [1, 4, 5, 15, 16, 17, 24, 48, 256, 257])
+@pytest.mark.parametrize(("outputs", "bias"), [(192, False), (128, True), (96, False), (50, True)])
 @torch.no_grad()
-def test_a_changed_layer_gives_what_it_gave(monkeypatch, cpu, rows, outputs, bias):
-    monkeypatch.setattr(few_rows, "_SLICED", few_rows._BY_CPU[cpu])
+def test_a_changed_layer_gives_what_it_gave(monkeypatch, cpu, threads, rows, outputs, bias):
+    monkeypatch.setattr(few_rows, "_CPU", cpu)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     layer, hidden = nn.Linear(40, outputs, bias), torch.randn(1, rows, 40)
     expected, names = layer(hidden), list(layer.state_dict())
     few_rows.speed_up_few_rows(layer)
