@@ -16,7 +16,7 @@ from inference.engine.sampling import sample
 from inference.engine.sequence import Sequence
 from inference.engine.weights import LiveWeights
 from inference.protocol import INITIAL_LABEL, URGENT, PauseMode
-from paceline._core.models.few_rows import speed_up_few_rows
+from paceline._core.models.cpu_linear import speed_up_linear_layers
 from paceline._core.models.idle_cores import IdleCores
 from paceline._core.models.trees.structure import decoder_layers
 from paceline._core.process.heartbeat import Heartbeat
@@ -50,7 +50,7 @@ class Engine:
         self.label = INITIAL_LABEL
         self.pause_mode: PauseMode | None = None
         self.passes = self.generated_tokens = 0
-        speed_up_few_rows(model)
+        speed_up_linear_layers(model)
         self._executor, self.scheduler = set_up(model, max_length, cache_tokens, cache_states)
         if returns_routing:
             self._executor.routing = RoutingCache(model, self.scheduler.tree.capacity)

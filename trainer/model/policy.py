@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from paceline._core.arrays import ROUTED_EXPERTS
 from paceline._core.config.schema import Config, TrainerConfig
 from paceline._core.errors import FatalError
-from paceline._core.models.few_rows import speed_up_few_rows
+from paceline._core.models.cpu_linear import speed_up_linear_layers
 from paceline._core.models.loading import empty_model, has_experts, weight_tensors
 from paceline._core.models.trees.attention import model_inputs, to_device
 from paceline._core.models.trees.blocks import tree_layout
@@ -175,7 +175,7 @@ class Policy(nn.Module):
         if self.device.type != "cpu":
             self.to(self.device)  # the buffers
         else:
-            speed_up_few_rows(self.model)
+            speed_up_linear_layers(self.model)
             add_gradients_in_place(self.model)
 
     def _choose_path(self) -> FastPath | None:

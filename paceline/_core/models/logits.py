@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from paceline._core.models.few_rows import few_rows_linear
+from paceline._core.models.cpu_linear import cpu_linear
 
 _CPU_BLOCK_ROWS = 2048
 
 
 def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.dtype == torch.float32:
-        return few_rows_linear(hidden, weight, bias)
+        return cpu_linear(hidden, weight, bias)
     logits = _product(hidden.flatten(0, -2), weight).unflatten(0, hidden.shape[:-1])
     return logits if bias is None else logits + bias
 
