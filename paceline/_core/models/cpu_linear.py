@@ -62,7 +62,7 @@ class _CpuLinear(nn.Linear):
 
 
 def _suits(weight: Tensor) -> bool:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     # Not fake tensors, since a plan must not depend on the machine that makes it.
     return type(weight) in (nn.Parameter, Tensor) and weight.is_cpu and weight.dtype == torch.float32

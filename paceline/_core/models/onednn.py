@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _KEPT_KERNELS = 32  # a training pass needs about 15
+_BLOCK_OUTPUTS = 8192
 
 
 def keep_few_kernels() -> None:
@@ -30,6 +31,7 @@ class ProductWithGradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, flat: Tensor, weight: Tensor) -> Tensor:
+        flat = flat.contiguous()  # with gaps, it would make the weight's gradient hundreds of times slower
         # The input of a frozen layer need not stay in memory.
         ctx.save_for_backward(flat if weight.requires_grad else None, weight)
         return product(flat, weight)
@@ -41,5 +43,16 @@ class ProductWithGradients(torch.autograd.Function):
         of_flat, of_weight = ctx.needs_input_grad
         return (
             product(gradient, weight.T) if of_flat else None,
-            product(gradient.T, flat.T) if of_weight else None,
+            _weight_gradient(gradient, flat) if of_weight else None,
         )
+
+
+def _weight_gradient(gradient: Tensor, flat: Tensor) -> Tensor:
+    outputs, inputs = gradient.shape[1], flat.shape[1]
+    if outputs <= _BLOCK_OUTPUTS:
+        return product(gradient.T, flat.T)
+    # The product copies its first operand, which for a head is as large as the logits.
+    whole = flat.new_empty(outputs, inputs)
+    for block, columns in zip(whole.split(_BLOCK_OUTPUTS), gradient.split(_BLOCK_OUTPUTS, 1), strict=True):
+        block.copy_(product(columns.T, flat.T))
+    return whole

@@ -1,6 +1,7 @@
 """Every CPU's product gives the values and gradients of the plain one."""
 
 import copy
+import os
 import subprocess
 import sys
 import weakref
@@ -42,11 +43,11 @@ def test_a_changed_layer_gives_what_it_gave(monkeypatch, cpu, threads, rows, out
     assert layer(hidden).is_contiguous()
 
 
-@pytest.mark.parametrize("rows", [0, 1, 7, 130])
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 330), (1, 330), (130, 330), (7, 8200)])
 @pytest.mark.parametrize("frozen", ["nothing", "weight", "input"])
 @pytest.mark.parametrize("loss", [torch.sum, lambda output: output.mul_(2).sin().sum()])
-def test_a_changed_layer_has_the_gradients_it_had(amd, rows, frozen, loss):
-    plain, wide = nn.Linear(200, 330), torch.randn(1, rows, 400)
+def test_a_changed_layer_has_the_gradients_it_had(amd, rows, outputs, frozen, loss):
+    plain, wide = nn.Linear(200, outputs), torch.randn(1, rows, 400)
     plain.weight.requires_grad_(frozen != "weight")
 
     def gradients(layer):
@@ -65,6 +66,19 @@ def test_a_frozen_layer_does_not_keep_its_input(amd):
     assert output.requires_grad and memory() is None
 
 
+def test_an_input_with_gaps_is_kept_without_them(amd):
+    layer, kept = changed(nn.Linear(200, 330)), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        layer(torch.randn(7, 400)[:, :200])
+    assert [each.is_contiguous() for each in kept] == [True, True]
+
+
+def test_a_changed_layer_follows_autocast(amd):
+    plain, hidden = nn.Linear(200, 330), torch.randn(7, 200).bfloat16()
+    with torch.autocast("cpu"):
+        assert torch.equal(changed(plain)(hidden), plain(hidden))
+
+
 def test_a_changed_layer_compiles_into_one_graph(amd):
     plain, hidden = nn.Linear(200, 330), torch.randn(7, 200)
     compiled = torch.compile(changed(plain), backend="eager", fullgraph=True, dynamic=True)
@@ -73,18 +87,20 @@ def test_a_changed_layer_compiles_into_one_graph(amd):
 
 MANY_LENGTHS = """
 import psutil, torch
-from paceline._core.models import onednn
+torch.backends.cpu.get_cpu_capability = lambda: "AVX512"
+torch.cpu.get_capabilities = lambda: {"cpu_name": "AMD EPYC"}
+from paceline._core.models.cpu_linear import cpu_linear
 
-onednn.keep_few_kernels()
 weight = torch.ones(12_000, 64, requires_grad=True)
 before = psutil.Process().memory_info().rss
 for rows in range(100, 300):
-    onednn.ProductWithGradients.apply(torch.ones(rows, 64, requires_grad=True), weight).sum().backward()
+    cpu_linear(torch.ones(rows, 64, requires_grad=True), weight, None).sum().backward()
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
 
 
 @pytest.mark.slow
 def test_passes_of_many_lengths_do_not_fill_memory():
-    grown_mib = int(subprocess.check_output([sys.executable, "-c", MANY_LENGTHS]))
+    env = {name: value for name, value in os.environ.items() if not name.endswith("CACHE_CAPACITY")}
+    grown_mib = int(subprocess.check_output([sys.executable, "-c", MANY_LENGTHS], env=env))
     assert grown_mib < 1000
