@@ -73,7 +73,8 @@ def step_to_serving(home, model, workers, rate, deltas):
         for version, delay, _ in UPDATE.findall(log.read_text()):
             delays[int(version)].append(float(delay))
         timed = range(2, STEPS)  # the first and the last version are always whole
-        assert all(len(delays[version]) == workers for version in timed)
+        updated = {version: len(delays[version]) for version in timed}
+        assert set(updated.values()) == {workers}, f"workers by version: {updated}\n{log.read_text()}"
         nbytes = statistics.median(line["published_bytes"] for line in run.steps()[1:-1])
         return statistics.median(max(delays[version]) for version in timed), nbytes
 
